@@ -1,5 +1,6 @@
 """With real arithmetic on the CPU, each remedy gives what the plain step gives."""
 
+import graphlib
 import importlib
 
 import numpy as np
@@ -199,6 +200,39 @@ def test_recomputing_a_functional_model_changes_no_number(on_card, keras, shape)
     plain, recomputed = (on_card(after_fitting, keras, shape, on, count=0) for on in (False, True))
     assert np.abs(plain[1:]).max() > 0.001
     np.testing.assert_allclose(recomputed, plain, rtol=1e-3, atol=1e-5)
+
+
+def reads_that_race_with_an_update(name, shape):
+    """In the graph that TensorFlow runs, once it has optimised it."""
+    from tensorflow.python.eager import context
+
+    from tfmem import remedies
+
+    keras = importlib.import_module(name)
+    model = small_net(keras, shape)
+    model.compile(keras.optimizers.SGD(0.01), "mse", jit_compile=False)
+    remedies.recompute(model)
+    with context.collect_graphs(optimized=True) as graphs:
+        model.train_on_batch(np.ones((4, *model.input.shape[1:]), "int32"), np.ones(4))
+    nodes = max(graphs, key=lambda graph: len(graph.node)).node
+    inputs = {node.name: [each.lstrip("^").split(":")[0] for each in node.input] for node in nodes}
+    before = {}
+    for node in graphlib.TopologicalSorter(inputs).static_order():
+        before[node] = {node}.union(*(before[each] for each in inputs[node]))
+    reads = [node.name for node in nodes if node.op == "ReadVariableOp"]
+    writes = [node.name for node in nodes if "Assign" in node.op or "Scatter" in node.op]
+    assert any("recomputed" in read for read in reads)
+    pairs = [(r, w) for r in reads for w in writes if inputs[r][0] == inputs[w][0]]
+    assert pairs
+    return [
+        read for read, write in pairs if read not in before[write] and write not in before[read]
+    ]
+
+
+@pytest.mark.parametrize("shape", ["resnet", "transformer"])
+@pytest.mark.parametrize("keras", ["keras", "tf_keras"])
+def test_recomputing_never_sees_a_weight_that_has_been_updated(on_card, keras, shape):
+    assert on_card(reads_that_race_with_an_update, keras, shape, count=0) == []
 
 
 def after_accumulating(name, parts, as_dataset):

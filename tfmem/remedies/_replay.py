@@ -66,7 +66,8 @@ def checkpointed(
         _active.replaying = bool(outputs_seen)
         _active.masks = iter(masks) if outputs_seen else masks
         try:
-            with _replaying(inner, state, scope) if outputs_seen else _without_losses(inner):
+            around = _replaying(inner, state, scope) if outputs_seen else _without_losses(inner)
+            with around as reads:
                 outputs = (again if outputs_seen else first)(*these, **those)
         finally:
             _active.masks = None
@@ -76,13 +77,31 @@ def checkpointed(
             left_out = [... if _is_differentiable(each) else each for each in leaves]
             outputs_seen.append(tf.nest.pack_sequence_as(outputs, left_out))
             keras_masks.extend(getattr(each, "_keras_mask", None) for each in results)
-        return results
+        return [_differentiated_after(reads, each) for each in results] if reads else results
 
     results = tf.nest.flatten(tf.recompute_grad(run)(*(flat[index] for index in places)))
     # Masks are small only once they are made. Left to the backward pass, their sources stay.
     with tf.control_dependencies(masks):
         computed = map(_with_keras_mask, [tf.identity(each) for each in results], keras_masks)
     return tf.nest.map_structure(lambda x: next(computed) if x is ... else x, outputs_seen[0])
+
+
+def _differentiated_after(reads: list[Any], result: Any) -> Any:
+    """Holds back a result's gradient until the second run has read its weights.
+
+    TensorFlow orders each read before that weight's update, but its dependency optimizer drops
+    some of those edges. The second run would then sometimes see a weight that has been updated.
+    """
+
+    @tf.custom_gradient
+    def passed_on(tensor: Any) -> Any:
+        def gradient(upstream: Any) -> Any:
+            with tf.control_dependencies(reads):
+                return tf.identity(upstream)
+
+        return tf.identity(tensor), gradient
+
+    return passed_on(result)
 
 
 def _with_keras_mask(tensor: Any, mask: Any) -> Any:
@@ -114,19 +133,22 @@ def _without_losses(layers: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _replaying(layers: Sequence[Any], state: Any, scope: str) -> Iterator[None]:
+def _replaying(layers: Sequence[Any], state: Any, scope: str) -> Iterator[list[Any]]:
+    """Gives a list, which on leaving holds the ops of a graph that have read a variable."""
+    reads: list[Any] = []
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
     start, random_ops = graph.num_operations() if graph else 0, _RANDOM_OPS
     name = f"recomputed/{scope}/".replace("//", "/")
     with graph.name_scope(name) if graph else tf.name_scope(name):
         if state is not None:
             with keras.StatelessScope(state, initialize_variables=False):
-                yield
+                yield reads
         else:
             random_ops = (*_RANDOM_OPS, "StatelessRandom")  # type: ignore[assignment]
             with _without_updates(layers):
-                yield
+                yield reads
     for op in graph.get_operations()[start:] if graph else ():
+        reads += [op] if op.type == "ReadVariableOp" else []
         if op.type.startswith(random_ops):
             raise UsageError(
                 f"{op.name} draws random numbers outside a Dropout layer, so recomputing it "
