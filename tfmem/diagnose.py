@@ -29,13 +29,12 @@ def _diagnose(values: Any, rest: list[str]) -> int:
     jobs = make_jobs(options.pop("model"), options)
     with progress_on_stderr() as progress:
         runs = measure_all(jobs, Path(values.output_dir), progress, values.timeout, values.cache)
-    return output.show(runs, values)
+    return command.status_of(output.show(runs, values), values.strict)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(
-        _diagnose, _QUESTION | flags.RUNNING | flags.CACHE | flags.OUTPUT, __doc__, argv
-    )
+    table = _QUESTION | flags.RUNNING | flags.CACHE | flags.STRICT | flags.OUTPUT
+    return command.run_command(_diagnose, table, __doc__, argv)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tfmem.capture.plans import Answers, Row
 from tfmem.cli import command, flags, scripts
 from tfmem.errors import UsageError, require_choice
 from tfmem.files import write_whole
@@ -43,6 +44,7 @@ _FLAGS = {
 
 def _planner(line: list[str], values: Any) -> Any:
     from tfmem.job.requests import default_policy
+    from tfmem.planning.questions import plan_models, plan_script
 
     remedies = values.remedies if values.only_remedies is None else values.only_remedies
     options = flags.options(values, _QUESTION)
@@ -50,19 +52,15 @@ def _planner(line: list[str], values: Any) -> Any:
     if not values["memory_policy"].present:
         options["memory_policy"] = default_policy()
     if line:
-        from tfmem.planning.scripts import ScriptPlanner
-
         for name in [*flags.WORKLOAD, "buckets"]:
             if values[name].present and name not in Changes.__struct_fields__:
                 raise UsageError(f"--{name} is for a model, and not a script. Leave one out.")
         target = flags.options(values, flags.TARGET) | {"memory_policy": options["memory_policy"]}
-        return ScriptPlanner(scripts.script_of(line, values), target, remedies)
+        return plan_script(scripts.script_of(line, values), target, remedies)
     if not model:
         raise UsageError("Name a model, as in --model=bert-base-uncased, or a script. See --help.")
-    from tfmem.planning.planner import Planner
-
     options = flags.without_unchosen(options, values)
-    return Planner(model, options, remedies=remedies, buckets=values.buckets)
+    return plan_models(model, options, remedies, values.buckets)
 
 
 def _plan(line: list[str], values: Any, rest: list[str]) -> int:
@@ -79,7 +77,15 @@ def _plan(line: list[str], values: Any, rest: list[str]) -> int:
         plan = Plan(planner.answers, planner.folder)
         if planner.answers.rows:
             _show(plan, values)
-    return command.ANSWERED if plan.fits else command.DOES_NOT_FIT
+    statuses = {_status(row, planner.answers, values.strict) for row in planner.answers.rows}
+    return min(statuses, key=(command.ANSWERED, command.UNKNOWN, command.DOES_NOT_FIT).index)
+
+
+def _status(row: Row, answers: Answers, strict: bool) -> int:
+    verdict = row.asked_verdict if answers.asked_batch else row.verdict
+    if answers.script and verdict.gaps:  # a script that was not seen whole
+        return command.DOES_NOT_FIT
+    return command.status_of(verdict, strict)
 
 
 def _show(plan: Any, values: Any) -> None:
@@ -95,7 +101,7 @@ def _show(plan: Any, values: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    table = _QUESTION | _FLAGS | flags.RUNNING | flags.CACHE | flags.OUTPUT
+    table = _QUESTION | _FLAGS | flags.RUNNING | flags.CACHE | flags.STRICT | flags.OUTPUT
     words = list(sys.argv[1:] if argv is None else argv)
     own, line = scripts.split(words, table)
     if line and line[0] != "-m" and Path(line[0]).suffix not in (".py", ".ipynb"):

@@ -2,7 +2,8 @@
 
 Shows saved captures again, and compares them if there are several. A PATH can
 also be a TensorBoard log folder or an .xplane.pb file from any program. Exit
-status 4 means that a peak is past --fail_above or --fail_growth.
+status 4 means that a peak is past --fail_above or --fail_growth, or was not
+measured whole.
 """
 
 import sys
@@ -34,7 +35,7 @@ def _report(values: Any, paths: list[str]) -> int:
         ceilings.append(regression.growth_ceiling(baselines[0].capture, values.fail_growth))
 
     runs = load_runs([Path(path) for path in paths])
-    status = output.show(baselines + runs, values)
+    status = command.status_of(output.show(baselines + runs, values))
     for ceiling in ceilings:
         for breach in ceiling.breaches([run.capture for run in runs]):
             status = command.complain(breach, command.REGRESSED)

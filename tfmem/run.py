@@ -4,7 +4,7 @@
 
 Runs your script, unchanged, and shows where its GPU memory goes. Without a GPU
 it uses a simulated card, and then shortens each loop and changes none of your
-files. The exit status is the script's, or 3 if it ran out of memory.
+files. The exit status is the script's, or 3 if it does not fit.
 """
 
 import functools
@@ -44,6 +44,7 @@ _FLAGS = (
             "be shortened gets a thirtieth of it.",
         ),
     }
+    | flags.STRICT
     | flags.OUTPUT
 )
 
@@ -71,8 +72,9 @@ def _run(line: list[str], values: Any, _: list[str]) -> int:
         return command.complain(str(error), error.status or command.ERROR)
     if not values.json:
         print()
-    status = output.show([run], values)
-    return status or (run.capture.script and run.capture.script.exit_status) or command.ANSWERED
+    assert run.capture.script
+    verdict = output.show([run], values)
+    return command.status_of(verdict, values.strict, run.capture.script.exit_status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

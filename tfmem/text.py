@@ -9,6 +9,7 @@ from tfmem.units import format_size
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_AROUND = re.compile(r"Graph execution error|Detected at node|Node: |\d+ root error|    |<stack")
 
 
 def encoding_of(data: bytes) -> str:
@@ -52,9 +53,11 @@ def error_line(error: object) -> str:
     if lines and lines[0].endswith("in user code:"):  # AutoGraph's stack, and then the error
         raised = [line for line in lines if re.match(r"\s*\w+Error: ", line)]
         return first_line((raised or lines)[-1])
-    for before, line in itertools.pairwise(lines):
-        if line.lstrip().startswith("[["):
-            return first_line(re.sub(r"^\s*\(\d+\) \w+:", "", before))
+    before = list(itertools.takewhile(lambda line: not line.lstrip().startswith("[["), lines))
+    if before and before != lines:  # a graph's node is named after the error, and its stack before
+        stack = [place for place, line in enumerate(before) if line.lstrip().startswith('File "')]
+        said = [line for line in before[max(stack, default=-1) + 1 :] if not _AROUND.match(line)]
+        message = re.sub(r"^\s*\(\d+\) \w+:", "", (said or before[-1:])[0])
     return first_line(re.sub(r"\{\{function_node [^}]*\}\}", "", message))
 
 

@@ -21,6 +21,7 @@ from tfmem.traces.xplane import Event, Trace, find_traces, read_trace
 _CPU_ALLOCATOR = "bfc_cpu_allocator_for_gpu"
 _TENSORFLOWS_OWN_BYTES = 4096  # what a device may take as it opens, before any trace
 _STEPS = ("training", "inference", "generation", "forward", "backward", "update")
+_CAUGHT_IN = "the script"  # as the phase of a failure that it went on from
 _SHOWN_AS = {"setup": "load", **dict.fromkeys(["forward", "backward", "update"], "training")}
 
 
@@ -29,11 +30,13 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
     write_whole(folder / NOTES_FILE, msgspec.json.encode(notes))
     job, measured, kind = notes.job, notes.measured, notes.job.kind
     trace, log, failure = _own_trace(measured, folder), scan_log(folder / LOG_FILE), None
-    if measured.error is not None:
+    outcome, script = measured.outcome, measured.script
+    if script and outcome != "out_of_memory" and (refusals := count_refusals(log)):
+        script.failed_allocations = refusals  # it caught them, or never waited for their results
+        outcome, failure = "out_of_memory", first_failure(log, _CAUGHT_IN, "")
+    elif measured.error is not None:
         phase = measured.failed_in or measured.phases[-1].name
         failure = first_failure(log, _SHOWN_AS.get(phase, phase), measured.error)
-    elif measured.script and measured.outcome == "ok":
-        measured.script.failed_allocations = count_refusals(log)
     regions = pool_regions(log)
     devices = []
     for index, reading in enumerate(measured.devices):
@@ -72,7 +75,7 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             steady_peak_bytes=_steady_peak(measured, found, events),
         )
         device = _with_attribution(device, found)
-        if measured.outcome == "ok" and kind != "cpu":
+        if outcome == "ok" and kind != "cpu":
             if kind == "simulated":
                 programs, ordered = Programs(trace.xla_programs), measured.step_compiled
                 ordered = ordered or job.workload.mode == "load"
@@ -99,7 +102,10 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
         grows_by_default=job.target.grows_by_default and measured.backend == "tensorflow",
         memory_limit_bytes=measured.memory_limit_bytes,
         compiled=measured.compiled,
-        outcome=measured.outcome,
+        step_compiled=measured.step_compiled and job.workload.mode != "load",
+        failed_hooks=measured.failed_hooks,
+        asked_card=job.target.card if kind == "cpu" else None,
+        outcome=outcome,
         failure=failure,
         devices=devices,
         invented_ops=measured.invented_ops,

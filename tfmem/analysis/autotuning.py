@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tfmem.capture.records import Device, PeakRange
+from tfmem.capture.records import Capture, Device, PeakRange
 from tfmem.job.protocol import Convolution, Engines
 from tfmem.traces.xla_buffers import Programs, Tuned
 from tfmem.traces.xplane import Event
@@ -16,6 +16,34 @@ from tfmem.units import MIB
 
 OP_ORDER = 0.02  # assumed: what another order of ops adds to a deep model's peak
 _RED_ZONES = 16 * MIB  # around each buffer of a trial, to catch a kernel that writes outside it
+# Where cuDNN cannot be asked, its scratch is assumed to be no worse than in any reading from a
+# physical card under XLA (docs/accuracy.md). Each of these bounds holds for all those readings.
+_MOST_TIMES_THE_PEAK, _MOST_TIMES_A_RESULT = 2.4, 15
+
+
+class Scratch(NamedTuple):
+    """What must fit if the hungriest of XLA's algorithms win."""
+
+    most_needed: int
+    is_assumed: bool = False
+
+
+def assumed_scratch(peak: int, largest_convolution: int | None) -> Scratch:
+    by_shape = (largest_convolution or math.inf) * _MOST_TIMES_A_RESULT
+    return Scratch(peak + int(min(peak * _MOST_TIMES_THE_PEAK, by_shape)), is_assumed=True)
+
+
+def scratch_of(capture: Capture, device: Device) -> Scratch | None:
+    """None where nothing is left to chance, as on a physical card, which has chosen already."""
+    spread = device.peak_range
+    if device.kind != "simulated" or capture.outcome != "ok":
+        return None
+    if spread and spread.most_needed is not None:
+        return Scratch(spread.most_needed)
+    # The first release gave no range, and said only that a convolution had run.
+    if spread or (capture.workspace_assumed and capture.step_compiled):
+        return assumed_scratch(device.peak_bytes, spread.largest_convolution if spread else None)
+    return None
 
 
 class _Reach(NamedTuple):
@@ -44,6 +72,7 @@ def simulated_range(
         most_needed=need if is_known or not any(e.compiled for e in own) else None,
         why_unknown=None if is_known else engines.why_unknown,
         cudnn_version=engines.cudnn_version if own else None,
+        largest_convolution=max((e.result_bytes for e in own if e.compiled), default=None),
     )
 
 

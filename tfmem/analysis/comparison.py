@@ -4,26 +4,30 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tfmem.analysis import groups
+from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture, Tensor
 from tfmem.text import join_words
 from tfmem.units import format_count, format_size
 
-_PER_PARAMETER = "weights, gradients and optimizer state"
+_LOGITS, _SCORES = "vocabulary logits", "attention scores"
+_BY_BLOCK = {"attention": "other attention activations", "feed-forward": "feed-forward activations"}
+_OTHER_ACTIVATIONS = "other activations and inputs"
+WORTH_A_ROW = (_LOGITS, _SCORES, _BY_BLOCK["feed-forward"])  # beside the categories
 _SAME = 0.02  # peaks vary by this much from run to run
 
 
 def _driver(capture: Capture, tensor: Tensor) -> str:
     if tensor.category in groups.FIXED:
-        return _PER_PARAMETER
+        return "weights, gradients and optimizer state"
     if groups.is_logits(capture, tensor):
-        return "vocabulary logits"
+        return _LOGITS
     if groups.is_attention_scores(capture, tensor):
-        return "attention scores"
-    if tensor.category == "activations" and tensor.block in ("attention", "feed-forward"):
-        return f"{tensor.block.replace('attention', 'other attention')} activations"
+        return _SCORES
+    if tensor.category == "activations" and tensor.block in _BY_BLOCK:
+        return _BY_BLOCK[tensor.block]
     if tensor.category == "unattributed":
         return "unattributed memory"
-    return "temporaries" if tensor.category == "temporaries" else "other activations and inputs"
+    return "temporaries" if tensor.category == "temporaries" else _OTHER_ACTIVATIONS
 
 
 def drivers(capture: Capture) -> Counter[str]:
@@ -58,14 +62,19 @@ def distinct_titles(captures: Sequence[Capture]) -> list[str]:
 def explain_difference(captures: Sequence[Capture]) -> str:
     """Why the highest peak is above the lowest."""
     named = list(zip(distinct_titles(captures), captures, strict=True))
-    misfits = [title for title, capture in named if capture.failure]
-    named = [(title, capture) for title, capture in named if not capture.failure]
-    named.sort(key=lambda pair: groups.fullest_device(pair[1]).peak_bytes)
-    opening = ""
-    if misfits:
-        opening = f"{join_words(misfits)} did not fit, so the full peak is unknown. "
+    opening, whole = "", []
+    for title, capture in named:
+        verdict = verdict_of(capture)
+        if verdict.does_not_fit or verdict.has("script_failed", "ended_early"):
+            how = "fit" if verdict.does_not_fit else "run to its end"
+            opening += f"{title} did not {how}, so the full peak is unknown. "
+        else:
+            whole.append((title, capture))
+    named = sorted(whole, key=lambda pair: groups.fullest_device(pair[1]).peak_bytes)
     if len(named) < 2:
-        return opening + "Compare them with a smaller batch or a larger card."
+        misfit = any(verdict_of(capture).does_not_fit for capture in captures)
+        advice = "Compare them with a smaller batch or a larger card." if misfit else ""
+        return (opening + advice).strip()
 
     (low_title, low), (high_title, high) = named[0], named[-1]
     high_parts, low_parts = drivers(high), drivers(low)
@@ -89,7 +98,7 @@ def explain_difference(captures: Sequence[Capture]) -> str:
 
 
 def _root_cause(high: Capture, low: Capture, driver: str) -> str:
-    if "activations" not in driver:
+    if driver not in (*_BY_BLOCK.values(), _OTHER_ACTIVATIONS):
         return ""
     clauses = []
     wide, narrow = high.model.hidden_size, low.model.hidden_size

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from tfmem.units import MIB
+
+LEAST_AT_STAKE = 16 * MIB
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -1,9 +1,10 @@
 """Limits that a build can hold a peak to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tfmem.analysis.groups import fullest_device
+from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture
 from tfmem.errors import UsageError
 from tfmem.units import format_mib, parse_percentage, parse_size
@@ -14,13 +15,13 @@ class Ceiling:
     bytes: int
     reason: str
 
-    def breaches(self, captures: Sequence[Capture]) -> list[str]:
-        peaks = [(capture.title, fullest_device(capture).peak_bytes) for capture in captures]
-        return [
-            f"{title} peaks at {format_mib(peak)}, above {self.reason}."
-            for title, peak in peaks
-            if peak > self.bytes
-        ]
+    def breaches(self, captures: Sequence[Capture]) -> Iterator[str]:
+        for capture in captures:
+            peak = fullest_device(capture).peak_bytes
+            if peak > self.bytes:
+                yield f"{capture.title} peaks at {format_mib(peak)}, above {self.reason}."
+            elif gaps := verdict_of(capture).gaps:
+                yield f"{capture.title} may peak above {self.reason}, as {gaps[0].clause}."
 
 
 def fixed_ceiling(size: str) -> Ceiling:
@@ -29,7 +30,13 @@ def fixed_ceiling(size: str) -> Ceiling:
 
 
 def growth_ceiling(baseline: Capture, growth: str) -> Ceiling:
-    if baseline.failure:
+    verdict = verdict_of(baseline)
+    if verdict.gaps:
+        raise UsageError(
+            f"The baseline's peak is unknown, as {verdict.gaps[0].clause}. Use one that was "
+            "measured whole."
+        )
+    if verdict.does_not_fit:
         raise UsageError("The baseline did not fit, so its peak is unknown. Use one that did.")
     peak = fullest_device(baseline).peak_bytes
     share = parse_percentage(growth, "fail_growth")

@@ -1,4 +1,4 @@
-"""Captures of scripts that ran out of memory, were killed, or left the work to a child."""
+"""Captures of scripts that ran out of memory, were killed, or went unmeasured."""
 
 import contextlib
 import os
@@ -6,13 +6,23 @@ from pathlib import Path
 
 import msgspec
 
+from tfmem.analysis.assembly import capture_of_run
 from tfmem.analysis.growth import find_growth
-from tfmem.capture.records import NOT_TRACED, Capture, Device, Tensor
-from tfmem.capture.scripts import Ending, Sample, ScriptFacts
-from tfmem.errors import UsageError
-from tfmem.job.protocol import Job
-from tfmem.job.source import Script
+from tfmem.capture.records import NOT_TRACED, Capture, Device, FailedHook, Tensor
+from tfmem.capture.scripts import Sample, ScriptFacts
+from tfmem.errors import BugError, UsageError
+from tfmem.job.protocol import Job, Notes
 from tfmem.logs.explanation import analyse
+
+
+def capture_of_script(notes: Notes, folder: Path) -> Capture:
+    try:
+        return capture_of_run(notes, folder)
+    except BugError:
+        if not (notes.measured.failed_hooks and notes.measured.script):
+            raise
+        # The hook that failed has left the trace incomplete, and the verdict will name it.
+        return capture_of_unmeasured(notes.job, notes.measured.script, notes.measured.failed_hooks)
 
 
 def with_post_mortem(capture: Capture, log: Path) -> Capture:
@@ -28,16 +38,16 @@ def with_post_mortem(capture: Capture, log: Path) -> Capture:
     return capture
 
 
-def capture_of_idle_script(job: Job, exit_status: int) -> Capture:
-    """Of a script whose own process put nothing on the card."""
-    assert isinstance(job.source, Script)
-    name = job.target.simulated_card.name if job.kind == "simulated" else "GPU"
-    ending: Ending = "error" if exit_status else "finished"
+def capture_of_unmeasured(job: Job, script: ScriptFacts, failed_hooks: list[FailedHook]) -> Capture:
+    """Of a script that left the card to a child, or that tfmem failed to measure."""
+    name = job.target.simulated_card.name if job.kind == "simulated" else job.kind.upper()
+    label = "CPU:0" if job.kind == "cpu" else "GPU:0"
     return Capture(
         title=job.workload.model,
-        script=ScriptFacts(command=job.source.command, ending=ending, exit_status=exit_status),
-        devices=[Device(kind=job.kind, name=name, label="GPU:0", peak_bytes=0)],
-        outcome="failed" if exit_status else "ok",
+        script=script,
+        devices=[Device(kind=job.kind, name=name, label=label, peak_bytes=0)],
+        outcome="failed" if script.exit_status else "ok",
+        failed_hooks=failed_hooks,
     )
 
 

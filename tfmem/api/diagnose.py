@@ -47,7 +47,7 @@ def profile(
             `card="t4"` or `memory_limit="4GiB"`.
 
     Returns:
-        The report. A workload that does not fit is a result, with `fits` false.
+        The report. A workload that does not fit is a result, which its `verdict` tells.
 
     Raises:
         TfmemError: An argument is wrong, or the measurement could not be made.
@@ -94,7 +94,8 @@ def _capture(job: "Job", launcher: "Launcher", use_cache: bool) -> Capture:
         capture = capture_of_run(Notes(worker.job, measured), folder)
     capture = with_needed(capture, worker.job, launcher)
     write_capture(capture, folder)
-    entry.store(worker.job.kind, folder)
+    if not capture.failed_hooks:
+        entry.store(worker.job.kind, folder)
     return capture
 
 

@@ -13,7 +13,6 @@ from tfmem.files import write_whole
 if TYPE_CHECKING:
     from tfmem.job.requests import Models
     from tfmem.planning.planner import Planner
-    from tfmem.planning.scripts import ScriptPlanner
 
 
 def what_fits(
@@ -46,17 +45,15 @@ def what_fits(
     Raises:
         TfmemError: An argument is wrong, or the trials could not be made.
     """
-    from tfmem.planning.planner import Planner
+    from tfmem.planning.questions import plan_models
 
     sizes = {"card": card, "seq_length": seq_length, "batch_size": batch_size}
-    planner = Planner(model, {**options, **sizes}, remedies=remedies, buckets=buckets)
+    planner = plan_models(model, {**options, **sizes}, remedies, buckets)
     run_planner(planner, Path(output_dir), timeout, cache)
     return Plan(planner.answers, planner.folder)
 
 
-def run_planner(
-    planner: "Planner | ScriptPlanner", output_dir: Path, timeout: float | None, cache: bool
-) -> None:
+def run_planner(planner: "Planner", output_dir: Path, timeout: float | None, cache: bool) -> None:
     """Runs the trials. However they end, the rows found by then are saved."""
     from tfmem.launch.launcher import Launcher
     from tfmem.render.progress import progress_on_stderr

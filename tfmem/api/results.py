@@ -7,6 +7,7 @@ from typing import Any
 
 from tfmem.capture.plans import Answers
 from tfmem.capture.store import Run
+from tfmem.capture.verdicts import worst
 from tfmem.render import plan_exports
 from tfmem.render.blocks import Block
 from tfmem.render.plan_report import plan_blocks
@@ -19,12 +20,16 @@ class Report:
         self._runs = list(runs)
 
     @property
+    def verdict(self) -> str:
+        """`"fits"`, `"does_not_fit"` or `"unknown"`, as in the JSON. Of several runs, the worst."""
+        from tfmem.analysis.verdict import verdict_of
+
+        return worst(verdict_of(run.capture) for run in self._runs).word
+
+    @property
     def fits(self) -> bool:
-        """Whether every workload ran to its end, with all of a script measured."""
-        captures = [run.capture for run in self._runs]
-        scripts = [capture.script for capture in captures if capture.script]
-        whole = all(each.complete and not each.unmeasured_processes for each in scripts)
-        return whole and all(capture.outcome == "ok" for capture in captures)
+        """Whether the verdict is `"fits"`."""
+        return self.verdict == "fits"
 
     def to_dict(self) -> dict[str, Any]:
         """What the command prints with --json."""
@@ -60,9 +65,7 @@ class Plan:
     @property
     def fits(self) -> bool:
         """Whether the batch asked about fits on any of the cards, or if none was, any batch."""
-        asked = self._answers.asked_batch or 1
-        rows = [row for row in self._answers.rows if not row.gaps]  # of a script not wholly seen
-        return any(row.max_batch >= asked or row.limited_by == "data" for row in rows)
+        return any(row.asked_verdict.fits for row in self._answers.rows)
 
     def to_dict(self) -> dict[str, Any]:
         """What the command prints with --json."""

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfmem.analysis.assembly import capture_of_run
 from tfmem.analysis.groups import fullest_device
 from tfmem.analysis.script_captures import (
-    capture_of_idle_script,
     capture_of_samples,
+    capture_of_script,
+    capture_of_unmeasured,
     has_samples,
     with_post_mortem,
 )
@@ -43,8 +43,9 @@ _WITH_SLACK = 1.1  # as what is live under growth includes the ends of its regio
 
 class NothingRanError(TfmemError):
     def __init__(self, title: str, answer: Unmeasured) -> None:
-        self.status = answer.exit_status
+        self.status = answer.script.exit_status
         how = f"exited with status {self.status}" if self.status else "ended"
+        how = f"failed with {answer.script.error}" if answer.script.error else how
         nothing = f"{title} {how} before TensorFlow ran an op, so nothing was measured."
         super().__init__(answer.reason or nothing)
 
@@ -121,7 +122,7 @@ def _growth_may_be_to_blame(capture: Capture, job: Job) -> bool:
     """Whether it only just failed, under a growth that only tfmem had asked for."""
     assert isinstance(job.source, Script) and capture.script
     failure, limit = capture.failure, fullest_device(capture).limit_bytes
-    own = job.source.policy_given or any("growth" in s for s in capture.script.own_settings)
+    own = job.source.policy_given or capture.script.own_growth is not None
     if own or job.kind != "simulated" or capture.memory_policy != "growth" or not failure:
         return False
     wanted = (failure.requested_bytes or 0) + (failure.in_use_bytes or 0)
@@ -157,14 +158,14 @@ def _capture(worker: Worker, relay: SignalRelay, folder: Path, progress: Progres
         relay.close()
         children = watch.finish()
     if isinstance(answer, Measurement):
-        capture = with_post_mortem(capture_of_run(Notes(job, answer), folder), worker.log)
+        capture = with_post_mortem(capture_of_script(Notes(job, answer), folder), worker.log)
     elif isinstance(answer, CrashError):
         if isinstance(answer, DriverStopError) or not has_samples(folder / SAMPLES_FILE):
             raise answer
         progress.note(str(answer))
         capture = capture_of_samples(folder / SAMPLES_FILE, answer.shell_status)
-    elif children:
-        capture = capture_of_idle_script(job, answer.exit_status)
+    elif children or answer.failed_hooks:
+        capture = capture_of_unmeasured(job, answer.script, answer.failed_hooks)
     else:
         raise NothingRanError(job.workload.model, answer)
     assert capture.script

@@ -65,7 +65,7 @@ class Selfcheck:
         try:
             if backend == "jax":
                 script = Script(
-                    command=["tfmem.worker.jax.samples", _ON_JAX[name]],
+                    command=["tfmem.worker.backends.jax.samples", _ON_JAX[name]],
                     is_module=True,
                     stdout_to_stderr=True,
                     changes=Changes(backend="jax"),

@@ -5,9 +5,11 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tfmem.capture.records import DeviceKind, ModelFacts
+from tfmem.capture.verdicts import Verdict
 from tfmem.capture.workload import Workload
 
 HEADROOM = 0.1  # of the largest batch: peaks vary by 2%, and a real context is not known
+_UNTRIED = Verdict("unknown")
 
 
 class Bucket(Struct, frozen=True):
@@ -21,9 +23,10 @@ class Row(Struct, kw_only=True):
     model: str
     card: str
     seq_length: int
-    max_batch: int  # on each card
-    recommended_batch: int
-    sure_batch: int | None = None  # whichever algorithms XLA picks; None if that is unknown
+    max_batch: int = 0  # on each card
+    verdict: Verdict = _UNTRIED  # of that batch
+    recommended_batch: int = 0
+    sure_batch: int | None = 0  # whichever algorithms XLA picks; None if that is unknown
     why_unsure: str | None = None
     max_tokens: int | None = None  # in a batch of any length up to seq_length
     recommended_tokens: int | None = None
@@ -48,6 +51,13 @@ class Row(Struct, kw_only=True):
     gaps: list[str] = field(default_factory=list)  # why a script may need more than was measured
     fails_at: int | None = None  # of a script: the least batch that failed or needs too much
     cached: bool = False
+    # The rest are for the plan's other searches, and are not in its JSON.
+    asked_verdict: Verdict = _UNTRIED  # of the batch that was asked about, or else of one sample
+    compared_at: int | None = None  # that batch, or the one at which remedies are compared
+    is_goal: bool = True  # whether remedies should reach it
+    needed_bytes: int | None = None  # at that batch, whether it fits or not
+    is_compiled: bool = False
+    reach: float = 1.0  # how near the largest batch came to the one whose need would fill the pool
 
 
 class Edit(Struct, frozen=True, kw_only=True):
@@ -65,7 +75,8 @@ class RemedyResult(Struct, frozen=True, kw_only=True):
     max_batch: int | None  # None if it could not be tried
     helps: bool
     note: str | None = None
-    needed_bytes: int | None = None  # of a script at that batch, whether it fits or not
+    needed_bytes: int | None = None  # at that batch; of a script, whether it fits or not
+    verdict: Verdict | None = None  # of its largest batch
     edits: list[Edit] = field(default_factory=list)
 
 
@@ -75,6 +86,7 @@ class Combination(Struct, frozen=True, kw_only=True):
     remedies: list[str]
     gradient_accumulation: int = 1
     peak_bytes: int | None = None
+    verdict: Verdict | None = None  # if it was reached
     edits: list[Edit] = field(default_factory=list)
 
 
@@ -83,6 +95,7 @@ class SmallestCard(Struct, frozen=True, kw_only=True):
     seq_length: int
     batch_size: int
     card: str | None  # None if no card of the catalogue holds it
+    verdict: Verdict
 
 
 class Answers(Struct, kw_only=True):
@@ -90,7 +103,6 @@ class Answers(Struct, kw_only=True):
 
     workload: Workload
     script: list[str] | None = None  # its words on tfmem's command line, with the flags for it
-    needed_bytes: int | None = None  # by a script as it is, at the workload's batch
     asked_batch: int | None = None
     process_limit: str | None = None
     rows: list[Row] = field(default_factory=list)

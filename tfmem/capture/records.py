@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tfmem.capture.scripts import ScriptFacts
-from tfmem.capture.workload import Workload
+from tfmem.capture.workload import FRAMEWORKS, Workload
 
 FORMAT = 1
 
@@ -88,6 +88,7 @@ class PeakRange(Struct, frozen=True, kw_only=True):
     most_needed: int | None = None  # under XLA: what must fit if the hungriest algorithms win
     why_unknown: str | None = None
     cudnn_version: str | None = None
+    largest_convolution: int | None = None  # the bytes of its result, of those that XLA compiled
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -120,12 +121,6 @@ class Device(Struct, frozen=True, kw_only=True):
             return None
         beside = self.process_bytes - self.pool_bytes
         return beside if beside > 0 else None
-
-    @property
-    def may_not_fit(self) -> bool:
-        """Whether it fitted, but would not if XLA's timing chose algorithms with more scratch."""
-        most = self.peak_range and self.peak_range.most_needed
-        return bool(most and self.limit_bytes and most > self.limit_bytes)
 
     @property
     def greedy_pool_bytes(self) -> int | None:
@@ -162,6 +157,13 @@ class Failure(Struct, frozen=True, kw_only=True):
     dtype: str | None = None
     requested_bytes: int | None = None
     in_use_bytes: int | None = None
+
+
+class FailedHook(Struct, frozen=True):
+    """A part of tfmem that raised an error while it watched, and was turned off."""
+
+    name: str
+    error: str
 
 
 class SharedLayer(Struct, frozen=True, kw_only=True):
@@ -217,6 +219,9 @@ class Capture(Struct, frozen=True, kw_only=True):
     sources: dict[str, str] = field(default_factory=dict)  # of the files in the tensors' stacks
     cached: bool = False
     backend: str = "tensorflow"
+    step_compiled: bool = False  # by XLA, and not only the optimizer's update
+    failed_hooks: list[FailedHook] = field(default_factory=list)
+    asked_card: str | None = None  # that could not be simulated, so that the CPU was used
 
     @property
     def is_foreign(self) -> bool:
@@ -225,7 +230,7 @@ class Capture(Struct, frozen=True, kw_only=True):
 
     @property
     def framework(self) -> str:
-        return "JAX" if self.backend == "jax" else "TensorFlow"
+        return FRAMEWORKS.get(self.backend, self.backend)
 
     @property
     def mode(self) -> str | None:

@@ -94,6 +94,17 @@ class Checkpoints(Struct, frozen=True):
     layers_outside: int
 
 
+class ScriptError(Struct, frozen=True):
+    """The error that ended a script, and the innermost line of the user's behind it."""
+
+    text: str
+    where: str | None = None
+    code: str | None = None
+
+    def __str__(self) -> str:
+        return f"`{self.text}`" + (f" at {self.where}" if self.where else "")
+
+
 class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     command: list[str]
     is_module: bool = False
@@ -131,6 +142,10 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     tensorflow_has_card: bool = False  # beside JAX
     tensorflow_is_greedy: bool = False  # beside JAX, though the simulated run had it grow
     unconfined: bool = False  # the file shield had no Landlock behind it
+    own_growth: bool | None = None  # if one of its own settings turns memory growth on or off
+    caches_data: bool = False  # with tf.data
+    calls_at_once: int = 1  # of Keras's, in as many threads
+    error: ScriptError | None = None
 
     @property
     def complete(self) -> bool:

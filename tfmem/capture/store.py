@@ -24,6 +24,8 @@ PAGE_FILE = "report.html"
 DEFAULT_OUTPUT_DIR = "tfmem_captures"
 
 _LARGEST_CAPTURE = 256 * MIB
+_STEP_COMPILED = ("the whole step", "each replica's forward and backward pass")
+_OWN_GROWTH = {"memory growth on": True, "memory growth off": False}
 
 
 class Run(NamedTuple):
@@ -72,6 +74,15 @@ def write_capture(capture: Capture, folder: Path) -> None:
     write_whole(folder / CAPTURE_FILE, msgspec.json.encode(capture))
 
 
+def _with_later_fields(capture: Capture) -> Capture:
+    """Fills in the fields for what the first releases recorded only in words."""
+    if (script := capture.script) and script.own_growth is None:
+        told = (_OWN_GROWTH[each] for each in script.own_settings if each in _OWN_GROWTH)
+        script.own_growth = next(told, None)
+    step_compiled = capture.step_compiled or capture.compiled in _STEP_COMPILED
+    return msgspec.structs.replace(capture, step_compiled=step_compiled)
+
+
 def read_capture(path: Path) -> Capture:
     text = read_text(path, "capture", _LARGEST_CAPTURE)
     if not text.strip():
@@ -94,7 +105,7 @@ def read_capture(path: Path) -> Capture:
             "the output of --json gives the folder as capture_dir."
         )
     try:
-        capture = msgspec.convert(data, Capture)
+        capture = _with_later_fields(msgspec.convert(data, Capture))
         flaw = next(flaws(capture, data), None)
     except (msgspec.ValidationError, RecursionError) as error:
         flaw = str(error)

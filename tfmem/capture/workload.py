@@ -9,7 +9,8 @@ MODES = ("train", "infer", "load", "generate")
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4", "float8")
 OPTIMIZERS = ("adam", "adamw", "sgd", "adafactor")
-BACKENDS = ("tensorflow", "jax")
+FRAMEWORKS = {"tensorflow": "TensorFlow", "jax": "JAX"}  # by the name of their backend
+BACKENDS = tuple(FRAMEWORKS)
 MODELS_CHOICES = ("optimizer", "xla", "task", "mode")  # that a model may make, if no flag does
 NEW_TOKENS = 4  # in generation. The rest is the prompt, as a long one takes the most memory
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfmem.capture.verdicts import Verdict
 from tfmem.cli import arguments, flags
 from tfmem.errors import TfmemError, UsageError
 from tfmem.text import printable
 
-ANSWERED, ERROR, BAD_USAGE, DOES_NOT_FIT, REGRESSED, INTERRUPTED = 0, 1, 2, 3, 4, 130
+ANSWERED, ERROR, BAD_USAGE, DOES_NOT_FIT, REGRESSED, UNKNOWN, INTERRUPTED = 0, 1, 2, 3, 4, 5, 130
 
 
 def run_command(
@@ -50,6 +51,13 @@ def run_command(
         log = Path(tempfile.mkstemp(prefix="tfmem-", suffix=".log")[1])
         return complain(str(bug_report(error, log)), ERROR)
     return status
+
+
+def status_of(verdict: Verdict, strict: bool = False, own: int | None = None) -> int:
+    """The exit status for a verdict. `own` is that of the user's script."""
+    if verdict.does_not_fit:
+        return DOES_NOT_FIT
+    return own or (UNKNOWN if strict and verdict.is_unknown else ANSWERED)
 
 
 def complain(message: str, status: int) -> int:

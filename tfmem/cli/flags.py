@@ -76,6 +76,9 @@ RUNNING: dict[str, _Flag] = {
     "output_dir": (str, DEFAULT_OUTPUT_DIR, "Where results are saved."),
     "timeout": (float, 3600, "Seconds that one worker may take."),
 }
+STRICT: dict[str, _Flag] = {
+    "strict": (bool, False, "Exit with status 5, and not 0, if it is unknown whether it fits."),
+}
 CACHE: dict[str, _Flag] = {
     "cache": (bool, True, "Measure afresh, even if the same was simulated before."),
 }

@@ -44,6 +44,11 @@ def outcome_on_card(error: BaseException | None) -> Outcome | None:
     return None if of_the_host else outcome_of(error)
 
 
+def is_xlas_refusal(message: str | None) -> bool:
+    """Whether it was XLA that found no room, which asks for all of a step's memory at once."""
+    return "Out of memory while" in (message or "")
+
+
 def host_limit() -> str:
     """A sentence, with a leading space, on a limit that this process has on its memory, if any."""
     import psutil

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tfmem.capture.records import DeviceKind, ModelFacts, Outcome, Stack
+from tfmem.capture.records import DeviceKind, FailedHook, ModelFacts, Outcome, Stack
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.workload import Workload
 from tfmem.job.source import Source
@@ -158,13 +158,15 @@ class Measurement(Struct, kw_only=True, tag=True):
     engines: Engines = field(default_factory=Engines)
     loads_plainly: bool = False  # a script could be run with TensorFlow already imported
     backend: str = "tensorflow"
+    failed_hooks: list[FailedHook] = field(default_factory=list)
 
 
 class Unmeasured(Struct, tag=True):
-    """A script ended, and TensorFlow had run no op that could be measured."""
+    """A script ended, and its framework had run no op that could be measured."""
 
-    exit_status: int
+    script: ScriptFacts
     reason: str | None = None  # if not that it ran none
+    failed_hooks: list[FailedHook] = field(default_factory=list)
 
 
 class Notes(Struct):
@@ -174,13 +176,16 @@ class Notes(Struct):
     measured: Measurement
 
 
-class Trial(Struct, tag=True):
+class Tried(Struct, tag=True):
+    """What came of a trial of a model."""
+
     outcome: Outcome
     peaks: list[int] = field(default_factory=list)  # on each device
     seconds: float | None = None
     error: str | None = None
     invented_ops: list[str] = field(default_factory=list)
-    compiles_convolutions: bool = False
+    largest_convolution: int = 0  # the bytes of its result, of those that XLA compiled
+    failed_hooks: list[FailedHook] = field(default_factory=list)
 
 
 class Refusal(Struct, tag=True):
@@ -191,4 +196,4 @@ class Refusal(Struct, tag=True):
 
 
 Request = Job | Size
-Reply = Doing | Opened | Forked | Ended | Measurement | Unmeasured | Trial | Refusal
+Reply = Doing | Opened | Forked | Ended | Measurement | Unmeasured | Tried | Refusal

@@ -7,17 +7,26 @@ from typing import Any
 import msgspec
 
 from tfmem.capture.workload import BACKENDS, Workload
-from tfmem.job.source import Preset, SavedModel, Source
+from tfmem.job.source import Preset, SavedModel, Source, spell_flag
 from tfmem.job.versions import has_jax
 
 DEFAULT_PARTS = 4
+ACCUMULATION = "gradient_accumulation"
 
 
 @dataclass(frozen=True)
 class Remedy:
-    changes: dict[str, Any]
+    changes: dict[str, Any]  # to a workload's settings, each of which is named as its flag is
     cost: str
     code: str  # "{parts}" stands for the parts of gradient accumulation
+
+    def setting(self, parts: int) -> tuple[str, Any]:
+        """The flag that applies it, and that flag's value."""
+        name, value = next(iter(self.changes.items()))
+        return name, parts if name == ACCUMULATION else value
+
+    def flag(self, parts: int = DEFAULT_PARTS) -> str:
+        return spell_flag(*self.setting(parts))
 
 
 # Cheapest first: those that change nothing, then the time taken, then what is learnt.
@@ -47,7 +56,7 @@ REMEDIES = {
         for name in BACKENDS
     },
     "mixed_precision": Remedy(
-        {"precision": "mixed_float16"},
+        {"mixed_precision": True},
         "Slightly different numbers, and loss scaling. Slow before compute capability 7.",
         'keras.mixed_precision.set_global_policy("mixed_float16")  # before the model\n'
         "optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)",
@@ -112,6 +121,8 @@ def applicable(workload: Workload, source: Source) -> list[str]:
 
 def with_remedies(workload: Workload, names: Iterable[str], parts: int = DEFAULT_PARTS) -> Workload:
     changes = {key: value for name in names for key, value in REMEDIES[name].changes.items()}
-    if "gradient_accumulation" in changes:
-        changes["gradient_accumulation"] = parts
+    if ACCUMULATION in changes:
+        changes[ACCUMULATION] = parts
+    if changes.pop("mixed_precision", False):
+        changes.setdefault("precision", "mixed_float16")
     return msgspec.structs.replace(workload, **changes)

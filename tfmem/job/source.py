@@ -71,13 +71,14 @@ class Changes(Struct, frozen=True, kw_only=True):
 
     @property
     def flags(self) -> list[str]:
-        words = []
-        for name in self.__struct_fields__:
-            value = getattr(self, name)
-            if value != getattr(Changes(), name):
-                spelled = {True: f"--{name}", False: f"--no{name}"}
-                words.append(spelled[value] if isinstance(value, bool) else f"--{name}={value}")
-        return words
+        given = ((name, getattr(self, name)) for name in self.__struct_fields__)
+        return [spell_flag(*each) for each in given if each[1] != getattr(Changes(), each[0])]
+
+
+def spell_flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no{name}"
+    return f"--{name}={value}"
 
 
 MOST_BATCH = 2**20

@@ -55,6 +55,13 @@ class Target(Struct, frozen=True, kw_only=True):
     def simulated_card(self) -> Card:
         return find_card(self.card or self.own_card or DEFAULT_CARD)
 
+    @property
+    def simulated_pool_bytes(self) -> int:
+        """What TensorFlow's pool should come to, before a run has shown it."""
+        card = self.simulated_card
+        free = card.total_bytes - self.simulated_context_bytes - self.others_bytes
+        return self.limit.resolve(card.total_bytes) if self.limit else free - card.reserve_bytes
+
     def check(self) -> None:
         require_choice("device", self.device, DEVICES)
         require_choice("memory_policy", self.memory_policy, POLICIES)

@@ -18,7 +18,7 @@ from tfmem.job.source import Script
 from tfmem.job.target import Target
 from tfmem.job.versions import bug_report
 from tfmem.launch.child_processes import CARD_USERS_FILE
-from tfmem.launch.janitor import Janitor, kill_shielded
+from tfmem.launch.cleanup import Cleanup, kill_shielded
 from tfmem.launch.process import CrashError, Worker
 from tfmem.launch.progress import Progress
 from tfmem.simulator import environment as simulator
@@ -72,15 +72,15 @@ class Launcher:
         raise TfmemError(f"{problem} Try {other}.")
 
     def _open(self, job: Job, stack: ExitStack) -> Worker:
-        janitor = stack.enter_context(closing(Janitor()))
+        cleanup = stack.enter_context(closing(Cleanup()))
         if self.draft.is_hidden:
-            janitor.mind("folder", self.draft.path)
+            cleanup.add("folder", self.draft.path)
         variables, shield = stack.enter_context(_environment(job)), None
         if job.kind == "simulated":
-            janitor.mind("folder", simulator.folder_of(variables))
+            cleanup.add("folder", simulator.folder_of(variables))
         if job.kind == "simulated" and job.source.runs_users_code:
             shield = stack.enter_context(shielded(variables, [self.draft.path]))
-            janitor.mind("shadow", shield.folder)
+            cleanup.add("shadow", shield.folder)
             stack.callback(kill_shielded, shield.folder)
             variables = shield.variables
         if job.unbounded:
@@ -92,7 +92,7 @@ class Launcher:
             job, self.draft.path, variables, self.progress, self._timeout, self.stopping
         )
         stack.enter_context(closing(worker))
-        janitor.mind("process", worker.pid)
+        cleanup.add("process", worker.pid)
         worker.shield = shield
         try:
             if warning := worker.expect(Opened).warning:

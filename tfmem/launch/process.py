@@ -17,7 +17,7 @@ from tfmem.errors import BugError, NoDeviceError, TfmemError, UsageError
 from tfmem.job.channel import FROM_WORKER, POLL_SECONDS, TO_WORKER, Channel
 from tfmem.job.protocol import Doing, Ended, Job, Refusal, Reply, Request
 from tfmem.job.source import Script
-from tfmem.launch.janitor import kill_tree
+from tfmem.launch.cleanup import kill_tree
 from tfmem.launch.progress import Progress
 from tfmem.simulator.file_shield import Shield
 

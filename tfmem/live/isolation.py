@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tfmem.errors import TfmemError, UsageError
 from tfmem.files import write_whole
-from tfmem.launch.janitor import Janitor
+from tfmem.launch.cleanup import Cleanup
 from tfmem.text import first_line
 
 _P = ParamSpec("_P")
@@ -55,12 +55,12 @@ def isolate(function: Callable[_P, _R], /, *arguments: _P.args, **options: _P.kw
             "inside the function."
         ) from error
     with (
-        contextlib.closing(Janitor()) as janitor,
+        contextlib.closing(Cleanup()) as cleanup,
         tempfile.TemporaryDirectory(prefix="tfmem-isolate-") as folder,
     ):
-        janitor.mind("folder", Path(folder))
+        cleanup.add("folder", Path(folder))
         Path(folder, "call").write_bytes(call)
-        status = _run_child(folder, janitor)
+        status = _run_child(folder, cleanup)
         if not Path(folder, "result").exists():
             how = (
                 "was killed, perhaps for lack of RAM"
@@ -74,7 +74,7 @@ def isolate(function: Callable[_P, _R], /, *arguments: _P.args, **options: _P.kw
     return result  # type: ignore[no-any-return]
 
 
-def _run_child(folder: str, janitor: Janitor) -> int:
+def _run_child(folder: str, cleanup: Cleanup) -> int:
     """Runs the child, passing its output on through Python so that a notebook shows it.
 
     The output goes by a file, as a pipe would stay open for as long as any helper that it starts.
@@ -88,7 +88,7 @@ def _run_child(folder: str, janitor: Janitor) -> int:
     ):
         assert child.stdin
         try:
-            janitor.mind("process", child.pid)
+            cleanup.add("process", child.pid)
             with child.stdin:
                 pickle.dump((sys.path, sys.argv, folder), child.stdin)
             while child.returncode is None:

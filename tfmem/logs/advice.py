@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from tfmem.device.cards import CATALOGUE
 from tfmem.logs.causes import Cause, catalogue_name
+from tfmem.logs.failed_program import FailedProgram
 from tfmem.logs.lookalikes import LOOKALIKES
 from tfmem.logs.other_frameworks import BY_FRAMEWORK, JAX_SMALLER, MORE_RAM, STATUS, TAKEN
 from tfmem.logs.shrinking import step_for_copy, steps_to_shrink
-from tfmem.logs.situation import Situation
 from tfmem.text import printable
 from tfmem.units import MIB
 
@@ -57,7 +57,7 @@ def advise_on_other(name: str | None, of_a_library: bool, framework: str | None)
     return [_SILENT]
 
 
-def advise(cause: Cause, seen: Situation) -> list[str]:
+def advise(cause: Cause, seen: FailedProgram) -> list[str]:
     if seen.framework == "jax" and cause in TOO_MUCH:
         return _for_jax(cause, seen)
     if own := BY_FRAMEWORK.get(seen.framework or "", {}).get(cause):
@@ -68,7 +68,7 @@ def advise(cause: Cause, seen: Situation) -> list[str]:
     return steps
 
 
-def _for_jax(cause: Cause, seen: Situation) -> list[str]:
+def _for_jax(cause: Cause, seen: FailedProgram) -> list[str]:
     if seen.keras or seen.stage in ("fit", "predict", "evaluate"):
         steps = list(steps_to_shrink(seen))
     elif seen.state_too_large:
@@ -82,7 +82,7 @@ def _for_jax(cause: Cause, seen: Situation) -> list[str]:
     return steps[:_MOST_STEPS] if seen.platform else [*steps[: _MOST_STEPS - 1], JAX_SMALLER[1]]
 
 
-def _steps(cause: Cause, seen: Situation) -> Iterator[str]:
+def _steps(cause: Cause, seen: FailedProgram) -> Iterator[str]:
     if "serving" in seen.marks and cause in (*TOO_MUCH, "host_memory"):
         yield from _SERVING
     elif cause == "input_copied_to_device":
@@ -97,7 +97,7 @@ def _steps(cause: Cause, seen: Situation) -> Iterator[str]:
         yield from _FIXED[cause]
 
 
-def _for_the_host(seen: Situation) -> Iterator[str]:
+def _for_the_host(seen: FailedProgram) -> Iterator[str]:
     if seen.framework and seen.tensor.kind not in ("unknown", "data_set"):
         yield from itertools.islice(steps_to_shrink(seen), _MOST_STEPS - 1)
     else:
@@ -110,7 +110,7 @@ def _for_the_host(seen: Situation) -> Iterator[str]:
     yield MORE_RAM
 
 
-def _check(cause: Cause, seen: Situation) -> str:
+def _check(cause: Cause, seen: FailedProgram) -> str:
     is_file = seen.script and re.fullmatch(r"(?!-)[^`]+\.py", seen.script)
     is_cell = re.search(r"ipykernel|ipython", seen.script or "")
     script = "train.ipynb" if is_cell else seen.script if is_file and seen.script else "train.py"
@@ -133,7 +133,7 @@ def _check(cause: Cause, seen: Situation) -> str:
     return f"{what}, {how}: `tfmem run{card} {script}`"
 
 
-def _card(seen: Situation) -> str:
+def _card(seen: FailedProgram) -> str:
     """The flags for a simulated card like the one in the log."""
     name, limit = catalogue_name(seen.card or ""), seen.limit or 0
     if name and not 0 < limit < 0.7 * CATALOGUE[name].total_bytes:

@@ -11,10 +11,10 @@ from msgspec import Struct, field
 from tfmem.logs.advice import TOO_MUCH, advise, advise_on_other
 from tfmem.logs.causes import Cause, judge, lookalike
 from tfmem.logs.context import Card, Context
+from tfmem.logs.failed_program import USUAL_POOL, FailedProgram, failed_program_of
 from tfmem.logs.incidents import Incident, Scan
 from tfmem.logs.lines import Line, relevant_lines
 from tfmem.logs.reading import read_blocks
-from tfmem.logs.situation import USUAL_POOL, Situation, situation_of
 from tfmem.logs.skips import judge_skips
 from tfmem.text import plural, printable
 from tfmem.units import format_size
@@ -75,7 +75,7 @@ def analyse(logs: Iterable[tuple[str, IO[bytes]]]) -> Analysis:
     verdict = judge(scan, incident)
     if incident is None or verdict.cause == "none":
         of_a_library = incident is not None and "exhausted" not in incident.kinds
-        framework = situation_of(scan, incident, None).framework if incident else None
+        framework = failed_program_of(scan, incident, None).framework if incident else None
         return Analysis(
             cause="none",
             summary=verdict.text,
@@ -91,7 +91,7 @@ def analyse(logs: Iterable[tuple[str, IO[bytes]]]) -> Analysis:
     lines = {
         (line.source, line.number): line for line in (*verdict.lines, *incident.evidence.values())
     }
-    seen = situation_of(scan, incident, limit)
+    seen = failed_program_of(scan, incident, limit)
     return Analysis(
         cause=verdict.cause,
         summary=verdict.text,
@@ -119,7 +119,7 @@ def analyse(logs: Iterable[tuple[str, IO[bytes]]]) -> Analysis:
     )
 
 
-def _notes(cause: Cause, seen: Situation, limit: int | None) -> Iterator[str | None]:
+def _notes(cause: Cause, seen: FailedProgram, limit: int | None) -> Iterator[str | None]:
     yield seen.tensor.text
     if seen.state_too_large:
         yield (

@@ -6,7 +6,7 @@ Each step ends with code, in which the model is `model` and its data `x` and `y`
 import math
 from collections.abc import Iterator
 
-from tfmem.logs.situation import Situation
+from tfmem.logs.failed_program import FailedProgram
 
 _HEADROOM = 1.15
 _MOST_DIVISOR = 256
@@ -16,7 +16,7 @@ _IN_PIECES = (
 )
 
 
-def steps_to_shrink(seen: Situation) -> Iterator[str]:
+def steps_to_shrink(seen: FailedProgram) -> Iterator[str]:
     kind = seen.tensor.kind
     if kind == "outputs":
         yield f"Bring each batch's outputs to the host as it is done: `{_IN_PIECES}`"
@@ -32,7 +32,7 @@ def steps_to_shrink(seen: Situation) -> Iterator[str]:
         yield from _for_activations(seen)
 
 
-def step_for_copy(seen: Situation) -> str:
+def step_for_copy(seen: FailedProgram) -> str:
     call = seen.stage if seen.stage in ("predict", "evaluate") else "fit"
     arrays = "x" if call == "predict" else "(x, y)"
     return (
@@ -43,18 +43,18 @@ def step_for_copy(seen: Situation) -> str:
     )
 
 
-def _keras(seen: Situation) -> str:
+def _keras(seen: FailedProgram) -> str:
     """An old TensorFlow has Keras 2 as tf.keras, and a new one has it as tf_keras."""
     if seen.keras != "tf-keras":
         return "keras"
     return "tf_keras" if "tf_keras" in seen.marks else "tf.keras"
 
 
-def _policy(seen: Situation, name: str) -> str:
+def _policy(seen: FailedProgram, name: str) -> str:
     return f'{_keras(seen)}.mixed_precision.set_global_policy("{name}")'
 
 
-def _for_weights(seen: Situation) -> Iterator[str]:
+def _for_weights(seen: FailedProgram) -> Iterator[str]:
     if seen.stage in ("loading", "eager", "predict", "generate", "evaluate"):
         policy = _policy(seen, "bfloat16")
         yield f"Halve the weights, with this before the model is made: `{policy}`"
@@ -78,7 +78,7 @@ def _for_weights(seen: Situation) -> Iterator[str]:
     )
 
 
-def _for_activations(seen: Situation) -> Iterator[str]:
+def _for_activations(seen: FailedProgram) -> Iterator[str]:
     kind, length = seen.tensor.kind, seen.tensor.length
     trains = seen.stage in ("fit", "training", None)
     if (seen.excess or 0) > _MOST_DIVISOR and kind != "data_set":
@@ -130,12 +130,12 @@ def _for_activations(seen: Situation) -> Iterator[str]:
         )
 
 
-def _divisor(seen: Situation, power: int = 1) -> int:
+def _divisor(seen: FailedProgram, power: int = 1) -> int:
     """The power of two by which to cut an axis that memory grows with to this power."""
     return int(2 ** max(1, math.ceil(math.log2((seen.excess or 1) * _HEADROOM) / power)))
 
 
-def _smaller_batch(seen: Situation) -> str:
+def _smaller_batch(seen: FailedProgram) -> str:
     by = _divisor(seen)
     size = str(max(seen.batch_size // by, 1)) if seen.batch_size else f"batch_size // {by}"
     if seen.tensor.kind == "data_set":

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tfmem.analysis import coverage
-from tfmem.analysis.assembly import capture_of_run
-from tfmem.capture.records import Device, Outcome, PeakRange
+from tfmem.analysis.script_captures import capture_of_script
+from tfmem.analysis.verdict import Evidence, judge
 from tfmem.capture.store import LOG_FILE, PROFILE_FOLDER, Draft
+from tfmem.device.size_errors import is_xlas_refusal
 from tfmem.errors import TfmemError
 from tfmem.job.protocol import Ended, Forked, Job, Measurement, Notes, Unmeasured
 from tfmem.job.source import Script
@@ -20,18 +20,9 @@ from tfmem.launch.child_processes import ChildWatch
 from tfmem.launch.launcher import Launcher
 from tfmem.launch.process import OverflowCrashError, Worker
 from tfmem.launch.progress import Progress
-from tfmem.planning.sure_batch import worst_range
+from tfmem.planning.subject import Trial, too_large_for_an_op, trial_of
+from tfmem.text import error_line
 from tfmem.traces.allocator_log import count_refusals, first_failure, pool_limit, scan_log
-
-
-class ScriptTrial(NamedTuple):
-    outcome: Outcome
-    need: int | None = None  # the peak, or what XLA asked for and was refused
-    pool: int | None = None
-    measured: Measurement | None = None
-    error: str | None = None
-    gaps: tuple[str, ...] = ()
-    peak_range: PeakRange | None = None  # if XLA compiled a convolution
 
 
 class _Slot(NamedTuple):
@@ -64,7 +55,7 @@ class ScriptTrials:
             worker = stack.enter_context(launcher.start(replace(job, quiet=True)))
             return _Slot(worker, draft, stack.pop_all())
 
-    def run(self, job: Job, batch: int | None, unbounded: bool) -> ScriptTrial:
+    def run(self, job: Job, batch: int | None, unbounded: bool) -> tuple[Trial, Measurement | None]:
         assert isinstance(job.source, Script)
         script = replace(job.source, changes=replace(job.source.changes, batch_size=batch))
         job = replace(job, source=script, unbounded=unbounded, quiet=True, kind="simulated")
@@ -83,13 +74,13 @@ class ScriptTrials:
             slot = self._take_slot() if may_fork else self._open(job)
             with ExitStack() as stack:
                 stack.push(slot.stack)
-                trial = self._run(job, slot.worker, slot.draft)
-                if trial.measured and trial.measured.loads_plainly:
+                trial, measured = self._run(job, slot.worker, slot.draft)
+                if measured and measured.loads_plainly:
                     self._may_fork = True
-                if slot.worker.job.forks and trial.measured and _reset(slot):
+                if slot.worker.job.forks and measured and _reset(slot):
                     stack.pop_all()
                     self._idle.append(slot)
-            return trial
+            return trial, measured
 
     def _take_slot(self) -> _Slot:
         try:
@@ -97,7 +88,7 @@ class ScriptTrials:
         except IndexError:
             return self._open(replace(self._job, forks=True))
 
-    def _run(self, job: Job, worker: Worker, draft: Draft) -> ScriptTrial:
+    def _run(self, job: Job, worker: Worker, draft: Draft) -> tuple[Trial, Measurement | None]:
         if worker.job.forks:
             worker.send(job)
         pid = worker.expect(Forked).pid if worker.job.forks else worker.pid
@@ -105,41 +96,43 @@ class ScriptTrials:
         try:
             answer = worker.expect(Measurement, Unmeasured)
         except OverflowCrashError as error:
-            return ScriptTrial("failed", error=error.check)
+            return too_large_for_an_op(error.check), None
         finally:
             children = watch.finish()
-        log = draft.path / LOG_FILE
-        last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
         if isinstance(answer, Unmeasured):
-            why = answer.reason or f"{job.workload.model} ran no op of TensorFlow's ({last_words})."
+            error_text = answer.script.error
+            how = f"failed with {error_text}" if error_text else "ran no op that could be measured"
+            why = answer.reason or f"{job.workload.model} {how}."
             raise TfmemError(f"{why} Its output is in {draft.keep_log()}")
         assert answer.script
-        scan, peak = scan_log(log), max(device.peak_bytes for device in answer.devices)
-        pool = None if job.unbounded else answer.devices[0].limit_bytes or pool_limit(scan)
-        if answer.outcome == "ok":
-            answer.script.unmeasured_processes = children
-            answer.script.failed_allocations = count_refusals(scan)
-            trial = ScriptTrial("ok", peak, pool, answer, gaps=tuple(coverage.gaps(answer.script)))
-            if any(each.compiled for each in answer.engines.convolutions):
-                capture = capture_of_run(Notes(job, answer), draft.path)
-                return trial._replace(peak_range=worst_range(capture))
-            if pool and 2 * peak > pool and not answer.step_compiled:
-                devices = capture_of_run(Notes(job, answer), draft.path).devices
-                if any(_fitted_by_luck(device, pool) for device in devices):
-                    return ScriptTrial("out_of_memory", None, pool, answer)
-            return trial
-        if answer.outcome == "failed":
-            return ScriptTrial("failed", None, pool, answer, last_words)
-        failure = first_failure(scan, "", answer.error or "")
-        asked = (failure.requested_bytes or 0) + (failure.in_use_bytes or 0)
-        in_xla = "Out of memory while" in (answer.error or "")
-        return ScriptTrial("out_of_memory", asked if in_xla else None, pool, answer)
+        answer.script.unmeasured_processes = children
+        return _trial(job, answer, draft.path), answer
 
 
-def _fitted_by_luck(device: Device, pool: int) -> bool:
-    """Whether TensorFlow swapped to the host with no tensor's room to spare, which is a race."""
-    largest = max((each.bytes // each.count for each in device.tensors), default=0)
-    return device.swaps_to_host and device.peak_bytes + largest > pool
+def _trial(job: Job, measured: Measurement, folder: Path) -> Trial:
+    """Only a batch that may be the answer is worth the time of reading its trace."""
+    assert isinstance(job.source, Script) and measured.script
+    facts, log = measured.script, scan_log(folder / LOG_FILE)
+    misfit = measured.outcome if measured.error is not None else "ok"
+    misfit = "out_of_memory" if count_refusals(log) else misfit
+    if job.unbounded or misfit != "ok" or facts.error:
+        ended_well = misfit == measured.outcome == "ok"
+        peaks = [device.peak_bytes for device in measured.devices] if ended_well else []
+        trial = Trial(judge(Evidence(misfit, script=facts, is_simulated=True)), peaks)
+    else:
+        trial = trial_of(capture_of_script(Notes(job, measured), folder))
+    if trial.verdict.has("too_large_for_an_op"):
+        trial = trial._replace(error=error_line(measured.error))
+    elif trial.verdict.has("script_failed"):
+        trial = trial._replace(error=f"It raised {facts.error or 'an error'}.")
+    elif is_xlas_refusal(measured.error):
+        failure = first_failure(log, "", measured.error or "")
+        trial = trial._replace(refused=(failure.requested_bytes or 0) + (failure.in_use_bytes or 0))
+    samples, batch = facts.training.samples, job.source.changes.batch_size or 0
+    # An argument of the script's own may decide how many samples there are, as well as the batch.
+    is_a_limit = samples and (samples < batch or not job.source.takes_batch)
+    pool = None if job.unbounded else measured.devices[0].limit_bytes or pool_limit(log)
+    return trial._replace(pool=pool, samples=samples if is_a_limit else None)
 
 
 def _reset(slot: _Slot) -> bool:

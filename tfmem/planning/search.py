@@ -1,65 +1,223 @@
-"""The largest batch that fits, in as few trials as can be."""
+"""The largest batch that fits, in as few trials as can be.
 
+Where a subject can be run with no bound on the pool, such runs tell what a batch needs, and so
+where to look. Only a run with the real pool counts as fitting.
+"""
+
+import math
 import statistics
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-_BOLDEST_LEAP = 32  # times the largest batch that has fitted
+from tfmem.capture.plans import Row, with_headroom
+from tfmem.capture.verdicts import Verdict
+from tfmem.planning.subject import OUT_OF_MEMORY, Trial
+from tfmem.units import MIB
+
+BOLDEST_LEAP = 64  # times the largest batch that has fitted
+
+_PAST_REMATERIALISING = 2.2  # times the pool: short of this XLA holds the need down to the card
+# Of the estimate, for each trial of a sure batch. A smaller batch leaves room to try hungrier
+# algorithms, so the need can stay just above the pool for a long way.
+_SHARES = (0.97, 0.9, 0.75, 0.6, 0.5, 0.5, 0.25, 0.25)
 
 
-def largest_batch(
-    peak_at: Callable[[int], int | None],
-    *,
-    base: int,
-    room: int,
-    most: int,
-    first: int = 1,
-    within: float = 0.0,
-) -> int:
-    """The batch that fits where one more does not.
+@dataclass(kw_only=True)
+class BatchSearch:
+    run: Callable[[int], Trial]
+    room: int  # the most that can be live
+    most: int  # the largest batch that may be tried
+    fixed: int = 0  # what is live with no batch
+    within: float = 0.0  # the share by which the answer may fall short, where trials are slow
+    at_once: int = 1
+    is_compiled: bool = False
+    size: Callable[[int], Trial] | None = None  # a run with no bound on the pool
+    examine: Callable[[int], Trial] | None = None  # a slower run that sizes XLA's scratch
+    needs: dict[int, int] = field(default_factory=dict)
+    tried: dict[int, Trial] = field(default_factory=dict)  # with the real pool
+    errors: dict[int, Trial] = field(default_factory=dict)  # of which memory was not the cause
+    _examined: dict[int, Trial] = field(default_factory=dict)
 
-    Args:
-        peak_at: Tries a batch, and gives its peak, or None if it does not fit.
-        base: What is live with no batch.
-        room: The most that can be live.
-        most: The largest batch that may be tried.
-        first: Where to start.
-        within: The share by which the answer may fall short, where trials are slow.
-    """
-    fitted, fails = [(0, base)], most + 1
-    batch, stride = max(1, min(first, most)), 0
-    while True:
-        peak = peak_at(batch)
-        if peak is None:
-            fails = batch
-        else:
-            fitted.append((batch, peak))
-        fits = fitted[-1][0]
-        if fails - fits <= max(1, fits * within):
-            return fits
-        aim = _aim(fitted, room) if len(fitted) > 1 else 0
-        if fits * (1 + within) < aim < fails and not stride:
-            batch = aim
-        elif aim >= fails > most:
-            batch = most
-        else:
-            # Near the limit, fragmentation decides and the line is no guide. Strides double
-            # away from the last trial until they pass the answer, and then it is a bisection.
-            stride = stride * 2 or max(1, int(batch * max(within, 1 / 64)))
-            middle = (fits + fails) // 2
-            if peak is None:
-                batch = max(fails - stride, middle) if fits and stride < batch / 12 else middle
+    def note(self, batch: int, trial: Trial) -> None:
+        self.room, self.most = trial.pool or self.room, min(self.most, trial.samples or self.most)
+        if trial.error is not None:
+            self.errors[batch] = trial
+        if trial.need and (trial.holds or trial.need > self.room):
+            self.needs.setdefault(min(batch, self.most), trial.need)
+
+    def need_at(self, batch: int) -> int | None:
+        batch = min(batch, self.most)
+        if batch not in self.needs and batch not in self.errors:
+            if self.size:
+                self.note(batch, self.size(batch))
+            elif batch < self.fails:
+                self.try_batches(batch)
+        return self.needs.get(min(batch, self.most))
+
+    def try_batches(self, *batches: int) -> None:
+        untried = [batch for batch in batches if batch not in self.tried]
+        with ThreadPoolExecutor(self.at_once) as pool:
+            found = list(pool.map(self.run, untried))
+        for batch, trial in zip(untried, found, strict=True):
+            self.tried[batch] = trial
+            self.note(batch, trial)
+
+    @property
+    def base(self) -> int:
+        return min([self.fixed, *self.needs.values()])
+
+    @property
+    def fails(self) -> int:
+        """The least batch that is known not to fit, or that is beyond the largest to try."""
+        failed = [batch for batch, trial in self.tried.items() if not trial.holds]
+        beyond = sorted(each for each in self.needs.items() if each[1] > self.room)
+        too_large = [batch for batch, _ in beyond if batch not in self.tried]
+        if beyond and not self.is_compiled:
+            # Past this, a step fits only by swapping to the host, and then not in every run.
+            too_large.append(int(self._crossing((0, self.base), beyond[0]) or self.most) + 1)
+        return min([self.most + 1, *failed, *too_large, *self.errors])
+
+    @property
+    def fits(self) -> int:
+        held = (batch for batch, trial in self.tried.items() if trial.holds)
+        return max((batch for batch in held if batch < self.fails), default=0)
+
+    @property
+    def _shy(self) -> float:
+        """The share of the estimate to aim for, which leaves room for the order of ops."""
+        return 1 - self.within / 2
+
+    @property
+    def reach(self) -> float:
+        """How near the estimate the answer came, as fragmentation may stop it short."""
+        estimate = self._estimate()
+        is_bound = 0 < self.fits < self.most and estimate
+        return min(self.fits / estimate, self._shy) if is_bound else self._shy
+
+    def _above(self, batch: int) -> int:
+        return max(batch + 1, int(batch * (1 + self.within)))
+
+    def _estimate(self) -> float:
+        """Where the need reaches the pool."""
+        points = sorted(self.needs.items())
+        below = [(0, self.base), *(each for each in points if each[1] <= self.room)]
+        above = [each for each in points if each[1] > self.room]
+        if above:
+            # Near the pool XLA may hold the need flat. The line from the base is then the guide.
+            lows = [below[0], below[-1]] if self.is_compiled else below[-1:]
+            estimate = max(self._crossing(low, above[0]) or 0 for low in lows)
+            if self.is_compiled and below[2:] and below[-1][0] in self.tried:
+                # Far past the pool its need soars, so that line falls short again and again.
+                onward = self._crossing(below[-2], below[-1]) or math.inf
+                return max(estimate, min(onward, math.sqrt(below[-1][0] * above[0][0])))
+            return estimate
+        high = below[-1]
+        low = next((each for each in reversed(below) if each[0] <= high[0] * 0.75), below[0])
+        return min(self._crossing(low, high) or math.inf, high[0] * BOLDEST_LEAP)
+
+    def _crossing(self, low: tuple[int, int], high: tuple[int, int]) -> float | None:
+        if high[1] - low[1] < MIB / 16:
+            return None
+        return high[0] + (self.room - high[1]) * (high[0] - low[0]) / (high[1] - low[1])
+
+    def _close_in(self) -> None:
+        """Sizes larger batches until one is near enough to the answer to predict it."""
+        while (largest := max(self.needs)) < self.fails - 1 and self.needs[largest] <= self.room:
+            estimate = self._estimate()
+            if not self.is_compiled and estimate < largest * (8 if len(self.needs) > 1 else 1.5):
+                return
+            aim = max(estimate * (_PAST_REMATERIALISING if self.is_compiled else 1), largest * 1.5)
+            self.need_at(math.ceil(min(aim, largest * BOLDEST_LEAP, self.most, self.fails - 1)))
+            if max(self.needs) == largest:
+                return
+
+    def find(self, first: int = 1, reach: float | None = None, rival: int = 0) -> int:
+        """Finds the batch. Given another search's `reach`, it aims there, and makes fewer trials.
+
+        It then stops at the first batch that fits, if it has no hope of beating the batch `rival`.
+        """
+        if not self.needs:
+            self.try_batches(max(1, min(first, self.most)))
+        elif self.size:
+            self._close_in()
+        shy, stride, at_once = self._shy, max(self.within, 1 / 64), 1 if reach else self.at_once
+        while self.fails > self._above(fits := self.fits):
+            fails, estimate = self.fails, min(self._estimate(), 2 * self.most)
+            if reach and fits and self._above(max(fits, rival)) >= estimate * shy:
+                break
+            aim, middle = max(int(estimate * (reach or shy)), 1), (fits + fails) // 2
+            if not self.needs:
+                aims = [middle]
+            elif aim >= fails > self.most:
+                aims = [self.most]
+            elif fits < aim * shy and (aim < fails * shy or fails not in self.tried):
+                aims = [aim, self._above(aim)]
+            # Near the limit, fragmentation decides and the line is no guide. Strides double away
+            # from the estimate until they pass the answer, and then it is a bisection.
+            elif aim > middle:
+                aims = [max(math.ceil(fails / (1 + stride * n)), middle) for n in (1, 3)]
+                stride *= 2 * at_once
             else:
-                batch = min(fits + stride, middle)
+                aims = [min(int(fits * (1 + stride * n)), middle) for n in (1, 3)]
+                stride *= 2 * at_once
+            self.try_batches(*{min(max(each, fits + 1), fails - 1) for each in aims[:at_once]})
+        return self.fits
 
+    def examined(self, batch: int) -> Trial:
+        """The trial of a batch, with XLA's scratch sized."""
+        if batch not in self._examined:
+            trial = self.examine(batch) if self.examine else None
+            if not (trial and trial.holds):  # as a fresh pool may be laid out less well
+                self.try_batches(batch)
+                trial = self.tried[batch]
+            self._examined[batch] = trial
+        return self._examined[batch]
 
-def _aim(fitted: list[tuple[int, int]], room: int) -> int:
-    """Where the line through two trials that are well apart reaches the room."""
-    batch, peak = fitted[-1]
-    earlier, its_peak = next(each for each in reversed(fitted) if each[0] <= batch * 0.75)
-    leap = batch * _BOLDEST_LEAP
-    if peak <= its_peak:
-        return leap
-    return min(leap, batch + int((room - peak) * (batch - earlier) / (peak - its_peak)))
+    def verdict_at(self, batch: int) -> Verdict:
+        """That of a larger batch stands, unless it is in doubt for being near the limit."""
+        batch = min(batch, self.most)
+        if batch >= self.fails:
+            failed = self.errors.get(self.fails) or self.tried.get(self.fails)
+            return (failed if failed and failed.verdict.does_not_fit else OUT_OF_MEMORY).verdict
+        known = (self._examined[each].verdict for each in sorted(self._examined) if each >= batch)
+        verdict = next(known, None)
+        if verdict and not (verdict.does_not_fit or verdict.has("xla_scratch", "threads_overlap")):
+            return verdict
+        return self.examined(batch).verdict
+
+    def fill_in(self, row: Row, asked: int | None, is_rough: bool) -> None:
+        """Gives a row the batch that was found, its verdict, and the batch that is sure."""
+        row.max_batch = row.sure_batch = largest = self.fits
+        row.recommended_batch, row.is_compiled = with_headroom(largest), self.is_compiled
+        row.reach = self.reach
+        if largest:
+            trial = self.tried[largest] if is_rough else self.examined(largest)
+            row.verdict, row.peak_bytes = trial.verdict, list(self.tried[largest].peaks)
+            row.invented_ops = list(trial.invented_ops)
+        else:
+            row.verdict = self.verdict_at(1)
+        if is_rough:
+            return
+        if row.verdict.has("xla_scratch"):
+            row.sure_batch, row.why_unsure = self._sure_batch()
+            row.recommended_batch = min(row.recommended_batch, row.sure_batch or largest)
+        row.asked_verdict = self.verdict_at(asked or 1)
+
+    def _sure_batch(self) -> tuple[int | None, str | None]:
+        """The batch that fits whichever algorithms XLA finds fastest, or why that is unknown."""
+        batch = self.fits
+        for share in _SHARES:
+            trial = self.examined(batch)
+            if trial.scratch and trial.scratch.is_assumed:
+                return None, trial.why_unsure or "its trial with cuDNN ran out of memory."
+            if trial.holds and not trial.verdict.has("xla_scratch"):
+                return batch, None
+            need = trial.scratch.most_needed if trial.scratch else int(self.room * 1.1)
+            aim = int(batch * share * (self.room - self.base) / (need - self.base))
+            if (batch := min(batch - 1, max(aim, 1))) < 1:
+                break
+        return 0, None
 
 
 def fit_line(peaks: Mapping[int, int], base: int = 0) -> tuple[int, int] | None:

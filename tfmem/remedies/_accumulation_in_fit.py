@@ -1,14 +1,12 @@
 """Gradient accumulation through `fit`."""
 
-import inspect
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
 from tfmem.errors import UsageError, require_count
-
-_KERAS_BATCH_SIZE = 32
+from tfmem.keras_arguments import KERAS_BATCH_SIZE, by_name, first_array
 
 
 def accumulate(model: Any, parts: int) -> None:
@@ -24,16 +22,17 @@ def accumulate(model: Any, parts: int) -> None:
     require_count("parts", parts, 2**20)
 
     def fit(*arguments: Any, **options: Any) -> Any:
-        return type(model).fit(model, **in_parts(model, parts, arguments, options))
+        keras_own = [vars(each)["fit"] for each in type(model).__mro__ if "fit" in vars(each)][-1]
+        if (given := by_name(keras_own, arguments, options)) is None:
+            return type(model).fit(model, *arguments, **options)
+        return type(model).fit(model, **in_parts(model, parts, given))
 
     vars(model)["fit"], vars(fit)["parts"] = fit, parts
 
 
-def in_parts(model: Any, parts: int, arguments: Any, options: dict[str, Any]) -> dict[str, Any]:
+def in_parts(model: Any, parts: int, given: dict[str, Any]) -> dict[str, Any]:
     """Has the optimizer accumulate, and returns `fit`'s arguments with their batches divided."""
-    keras_own = [vars(each)["fit"] for each in type(model).__mro__ if "fit" in vars(each)][-1]
-    names = list(inspect.signature(keras_own).parameters)[1:]
-    given = dict(zip(names, arguments, strict=False)) | options
+    given = dict(given)
     if parts == 1:
         return given
     for data, size, steps in (
@@ -42,8 +41,8 @@ def in_parts(model: Any, parts: int, arguments: Any, options: dict[str, Any]) ->
     ):
         if isinstance(given.get(data), tf.data.Dataset):
             given[data] = given[data].flat_map(lambda *batch: _parts_of(batch, parts))
-        elif is_arrays(given.get(data)):
-            whole = given.get(size) or (_KERAS_BATCH_SIZE if data == "x" else None)
+        elif first_array(given.get(data)) is not None:
+            whole = given.get(size) or (KERAS_BATCH_SIZE if data == "x" else None)
             given[size] = whole and -(-whole // parts)
         elif data == "x":
             raise UsageError(
@@ -59,10 +58,6 @@ def in_parts(model: Any, parts: int, arguments: Any, options: dict[str, Any]) ->
     else:
         _accumulate_on_keras_3(getattr(model.optimizer, "inner_optimizer", model.optimizer), parts)
     return given
-
-
-def is_arrays(data: Any) -> bool:
-    return any(hasattr(each, "ndim") or tf.is_tensor(each) for each in tf.nest.flatten(data))
 
 
 def _parts_of(batch: tuple[Any, ...], parts: int) -> Any:

@@ -11,7 +11,7 @@ class Block(NamedTuple):
     kind: Kind | PageKind
     text: str = ""
     rows: Sequence[Sequence[str]] = ()  # of a table, whose first is the header
-    tag: str = ""  # where a heading's figures come from, a finding's id, or "failed"
+    tag: str = ""  # where a heading's figures come from, a finding's id, or a verdict
     # Of bars, each one's parts by its label; of a fold, its blocks; of an explorer, its device.
     data: Any = None
     names: int = 1  # how many of a table's columns hold words, and are set to the left

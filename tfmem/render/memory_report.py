@@ -9,6 +9,7 @@ import msgspec
 
 from tfmem.analysis import comparison, findings, groups
 from tfmem.analysis.generation import cache_copies, holds_copies
+from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import CATEGORIES, Capture, Category, Device, Tensor
 from tfmem.capture.store import PAGE_FILE, Run
 from tfmem.render import wording
@@ -55,7 +56,11 @@ def memory_page(runs: Sequence[Run]) -> str:
 
 
 def _answer(capture: Capture) -> Iterator[Block]:
-    yield Block("answer", wording.answer(capture), tag="failed" if capture.failure else "")
+    verdict = verdict_of(capture)
+    yield Block("answer", wording.answer(capture, verdict), tag=verdict.word)
+    error = capture.script and capture.script.error
+    if error and error.code and verdict.has("script_failed"):
+        yield Block("code", error.code)
     yield Block("note", f"({wording.setup(capture)})")
     if figures := wording.three_figures(capture):
         yield Block("text", figures)
@@ -230,10 +235,12 @@ def _side_by_side(captures: Sequence[Capture]) -> Iterator[Block]:
     rows.append(["peak"])
     for capture in captures:
         size = format_mib(groups.fullest_device(capture).peak_bytes)
-        rows[-1].append(f"over {size}" if capture.failure else size)
+        verdict = verdict_of(capture)
+        least = "over " if verdict.does_not_fit else "at least " if verdict.gaps else ""
+        rows[-1].append(least + size)
     drivers = [comparison.drivers(capture) for capture in captures]
     for name, _ in sum(drivers, Counter[str]()).most_common():
-        if name.startswith(("vocabulary", "attention", "feed-forward")):
+        if name in comparison.WORTH_A_ROW:
             rows.append([f"of which {name}", *(format_mib(parts[name]) for parts in drivers)])
     yield from (Block("heading", "Side by side, at the peak"), Block("table", rows=rows))
 

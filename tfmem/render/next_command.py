@@ -5,16 +5,18 @@ import shlex
 from msgspec import structs
 
 from tfmem.analysis.groups import fullest_device
+from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.workload import Workload
+from tfmem.job.source import spell_flag
 from tfmem.render.blocks import Block
 from tfmem.units import MIB
 
 
 def next_command(capture: Capture) -> list[Block]:
     device = fullest_device(capture)
-    if capture.outcome != "out_of_memory" or capture.is_foreign or device.kind == "cpu":
+    if not verdict_of(capture).has("out_of_memory") or device.kind == "cpu":
         return []
     card = device.name
     if device.kind == "gpu" and device.total_bytes and device.capability:
@@ -59,7 +61,7 @@ def _workload(workload: Workload) -> list[str]:
     for name, value in structs.asdict(workload).items():
         is_default = value == getattr(plain, name) and name != "batch_size"
         if name == "xla" and workload.as_compiled and name not in workload.as_compiled:
-            flags.append("--xla" if value else "--noxla")
+            flags.append(spell_flag(name, value))
             continue
         if is_default or name in ("as_compiled", *workload.as_compiled):
             continue
@@ -67,5 +69,5 @@ def _workload(workload: Workload) -> list[str]:
             value = ",".join(f"{key}={each}" for key, each in value.items())
         elif isinstance(value, tuple):
             value = ",".join(map(str, value))
-        flags.append(f"--{name}" if value is True else f"--{name}={value}")
+        flags.append(spell_flag(name, value))
     return flags

@@ -7,24 +7,27 @@ from typing import Any
 
 import msgspec
 
-from tfmem.capture.plans import Answers, Row
+from tfmem.capture.plans import Answers, Combination, RemedyResult, Row, SmallestCard
 from tfmem.job.remedies import DEFAULT_PARTS, REMEDIES
 from tfmem.render.plan_report import fixed_costs
-from tfmem.render.script_remedies import as_code
+from tfmem.render.remedies_report import as_code
 from tfmem.text import printable
 from tfmem.version import JSON_FORMAT
 
 _COLUMNS = (
     *("model", "card", "seq_length", "max_batch", "recommended_batch", "max_tokens"),
     *("fixed_bytes", "per_sample_bytes", "pool_bytes", "gpus", "limited_by", "kind"),
-    *("samples_per_second", "sure_batch", "max_length"),
+    *("samples_per_second", "sure_batch", "max_length", "verdict"),
+)
+_NOT_IN_JSON = (
+    *("facts", "asked_verdict", "compared_at", "is_goal", "needed_bytes", "is_compiled", "reach"),
 )
 
 
 def summarise(answers: Answers, folder: Path | None) -> dict[str, Any]:
     remedies = [
         {
-            **msgspec.to_builtins(each),
+            **_plain(each),
             "cost": REMEDIES[each.id].cost,
             "code": as_code(each.edits) or REMEDIES[each.id].code.format(parts=DEFAULT_PARTS),
         }
@@ -34,9 +37,9 @@ def summarise(answers: Answers, folder: Path | None) -> dict[str, Any]:
         "format": JSON_FORMAT,
         "plans": [_row(row) for row in answers.rows],
         "remedies": remedies,
-        "combination": msgspec.to_builtins(answers.combination),
+        "combination": answers.combination and _plain(answers.combination),
         "smallest_cards": [
-            msgspec.to_builtins(each) | {"seq_length": each.seq_length or None}
+            _plain(each) | {"seq_length": each.seq_length or None}
             for each in answers.smallest_cards
         ],
         "complete": answers.complete,
@@ -44,8 +47,13 @@ def summarise(answers: Answers, folder: Path | None) -> dict[str, Any]:
     }
 
 
+def _plain(record: Row | RemedyResult | Combination | SmallestCard) -> dict[str, Any]:
+    verdict = record.verdict.as_json() if record.verdict else {"verdict_reasons": []}
+    return {**msgspec.to_builtins(record), **verdict}
+
+
 def _row(row: Row) -> dict[str, Any]:
-    fields = {name: value for name, value in msgspec.to_builtins(row).items() if name != "facts"}
+    fields = {name: value for name, value in _plain(row).items() if name not in _NOT_IN_JSON}
     budget = {f"{name}_bytes": size for name, size in fixed_costs(row.facts).items()}
     return {
         **fields,

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
 from tfmem.capture.records import ModelFacts
-from tfmem.job.remedies import DEFAULT_PARTS, REMEDIES
 from tfmem.render.blocks import Block
-from tfmem.render.script_remedies import combination, script_remedies
-from tfmem.render.wording import SOURCES
-from tfmem.text import join_words
+from tfmem.render.remedies_report import remedy_blocks
+from tfmem.render.wording import SOURCES, doubts
 from tfmem.units import MIB, format_mib, format_size
 
 _CARDS_IN_A_TABLE = 4  # what fits 80 columns
@@ -21,13 +21,16 @@ def plan_blocks(answers: Answers) -> list[Block]:
         blocks.append(Block("answer", _context(row)))
     for smallest in answers.smallest_cards:
         length = f" x {smallest.seq_length:,}" if smallest.seq_length else ""
-        holds = f"holds {smallest.model} at {smallest.batch_size:,}{length}"
-        if smallest.card:
-            text = f"The smallest card of the catalogue that {holds} is {smallest.card}"
+        what = f"{smallest.model} at {smallest.batch_size:,}{length}"
+        if not smallest.card:
+            text = f"No card of the catalogue holds {what} (simulated)."
+        elif smallest.verdict.fits:
+            text = f"The smallest card of the catalogue that holds {what} is {smallest.card}"
+            text += " (simulated)."
         else:
-            text = f"No card of the catalogue {holds}"
-        unsure = ", if XLA picks algorithms with little scratch" if any(map(_doubt, rows)) else ""
-        blocks.append(Block("answer", f"{text}{unsure if smallest.card else ''} (simulated)."))
+            text = f"The smallest card of the catalogue that may hold {what} is {smallest.card}"
+            text += f" (simulated), but {doubts(smallest.verdict)}"
+        blocks.append(Block("answer", text))
     for row in rows:
         blocks += _buckets(row)
     for row in {row.model: row for row in rows if row.facts.trainable_bytes}.values():
@@ -35,7 +38,7 @@ def plan_blocks(answers: Answers) -> list[Block]:
     if answers.process_limit and rows[0].memory_limit_bytes:
         blocks += _process_limit(answers.process_limit, rows[0].memory_limit_bytes)
     if answers.remedies:
-        blocks += script_remedies(answers) if answers.script else _remedies(answers)
+        blocks += remedy_blocks(answers)
     return blocks
 
 
@@ -78,12 +81,6 @@ def _setup(answers: Answers) -> Iterator[Block]:
     yield Block("note", f"({', '.join(parts)})")
     if not answers.complete:
         yield Block("text", "The run ended early. These are the rows found by then.")
-    if doubts := [op for row in answers.rows for op in row.invented_ops]:
-        yield Block(
-            "answer",
-            f"Do not trust these figures: a shape or a branch at {doubts[0]} depends on values "
-            "that the simulated card does not compute. Use --device=cpu, which does.",
-        )
 
 
 def _why(row: Row) -> str:
@@ -95,13 +92,19 @@ def _why(row: Row) -> str:
 
 
 def _doubt(row: Row) -> str:
-    """What the algorithms that XLA picks on a real card could take from the largest batch."""
-    if row.why_unsure:
-        return f"XLA adds cuDNN's scratch to that, so the sure batch is unknown: {row.why_unsure}"
-    if row.sure_batch is None or row.sure_batch >= row.max_batch:
+    """Why the largest batch is not known to fit, and which batch is."""
+    if not row.verdict.is_unknown:
         return ""
+    reasons = row.verdict.reasons
+    if row.sure_batch is not None:  # which settles the matter of scratch
+        reasons = tuple(replace(r, advice="") if r.id == "xla_scratch" else r for r in reasons)
+    text = doubts(replace(row.verdict, reasons=reasons))
+    if row.sure_batch is None:
+        return f"{text} The sure batch is unknown: {row.why_unsure}"
+    if row.sure_batch >= row.max_batch:
+        return text
     sure = f"A batch of {row.sure_batch:,} is" if row.sure_batch else "No batch was found to be"
-    return f"{sure} sure, whichever of cuDNN's algorithms XLA finds fastest."
+    return f"{text} {sure} sure, whichever algorithms win."
 
 
 def _one(answers: Answers, row: Row) -> Iterator[Block]:
@@ -114,12 +117,16 @@ def _one(answers: Answers, row: Row) -> Iterator[Block]:
     each = f" on each card, {row.max_batch * row.gpus:,} in all" if row.gpus > 1 else ""
     advice = f" Use {row.recommended_batch:,}, for {HEADROOM:.0%} headroom."
     advice = "" if row.limited_by == "data" else advice
-    answer = f"On {_place(row)}, {row.model} fits a batch of {row.max_batch:,}{length}{each}."
-    if _doubt(row):
-        answer = f"{answer.replace(' fits a batch', ' may fit a batch')} {_doubt(row)}"
-        advice = f" Use {row.recommended_batch:,}." if row.sure_batch else ""
-    if row.gaps:
-        answer = f"{answer[:-1]} as far as was seen, but {join_words(row.gaps)}, so it may not."
+    batch = f"a batch of {row.max_batch:,}{length}{each}"
+    answer = f"On {_place(row)}, {row.model} fits {batch}."
+    if row.verdict.is_unknown:
+        answer = (
+            f"It is unknown whether {row.model} will fit {batch} on {_place(row)}: that is the "
+            f"largest that ran, but {_doubt(row)}"
+        )
+        advice = (
+            f" Use {row.recommended_batch:,}." if 0 < (row.sure_batch or 0) < row.max_batch else ""
+        )
     yield Block("answer", f"{answer}{advice if row.max_batch > 1 else ''} {_why(row)}".strip())
     yield from _setup(answers)
     if row.fixed_bytes is not None and row.per_sample_bytes and row.pool_bytes:
@@ -158,8 +165,8 @@ def _table(answers: Answers) -> Iterator[Block]:
         f"The largest batch{each}, and in brackets the one to use for {HEADROOM:.0%} headroom "
         f"({SOURCES[rows[0].kind]}).",
     )
-    if gaps := next((row.gaps for row in rows if row.gaps), None):
-        yield Block("answer", f"These may not fit, as {join_words(gaps)}.")
+    if any(row.verdict.is_unknown for row in rows):
+        yield Block("answer", "It is unknown whether those marked with ? will fit.")
     yield from _setup(answers)
     cards = list(dict.fromkeys(row.card for row in rows))
     for model in dict.fromkeys(row.model for row in rows):
@@ -176,14 +183,16 @@ def _table(answers: Answers) -> Iterator[Block]:
         for row in own:
             if row.reason or _doubt(row):
                 at = f" at {row.seq_length:,}" if row.seq_length else ""
-                remarks = " ".join(filter(None, [_doubt(row), _why(row)]))
+                doubt = _doubt(row) and f"It ran, but {_doubt(row)}"
+                remarks = " ".join(filter(None, [doubt, _why(row)]))
                 yield Block("item", f"{row.card}{at}: {remarks}")
 
 
 def _cell(row: Row | None) -> str:
     if row is None:
         return "not run"
-    return f"{row.max_batch:,} ({row.recommended_batch:,})" if row.max_batch else "0"
+    mark = "?" if row.verdict.is_unknown else ""
+    return f"{row.max_batch:,}{mark} ({row.recommended_batch:,})" if row.max_batch else "0"
 
 
 def _buckets(row: Row) -> Iterator[Block]:
@@ -247,32 +256,3 @@ def _budget(row: Row) -> Iterator[Block]:
 def _process_limit(cap: str, pool: int) -> Iterator[Block]:
     yield Block("heading", f"To keep the whole process under {cap}, with room for the context:")
     yield Block("code", f"import tfmem; tfmem.configure(memory_limit={pool // MIB})")
-
-
-def _remedies(answers: Answers) -> Iterator[Block]:
-    plain, batch = answers.rows[0], answers.workload.batch_size
-
-    def line(name: str, peak: int | None, most: int | None, verdict: str) -> list[str]:
-        if most is None:
-            return [name, "unknown", "unknown", "not tried"]
-        return [name, format_mib(peak) if peak else "does not fit", f"{most:,}", verdict]
-
-    table = [["", f"peak at batch {batch:,}", "largest batch", ""]]
-    for each in answers.remedies:
-        name = f"{each.id} ({DEFAULT_PARTS})" if each.id == "gradient_accumulation" else each.id
-        table.append(line(name, each.peak_bytes, each.max_batch, "" if each.helps else "no help"))
-    table.append(line("as it is", plain.asked_peak_bytes, plain.max_batch, ""))
-    yield Block("heading", "Remedies, each one run", tag=SOURCES[plain.kind])
-    yield Block("table", rows=table)
-    best = answers.combination
-    for each in answers.remedies:
-        chosen = best is not None and best.reached and each.id in best.remedies
-        if each.helps or chosen:
-            parts = best.gradient_accumulation if best and chosen else DEFAULT_PARTS
-            yield Block("heading", each.id)
-            yield Block("text", f"Cost: {REMEDIES[each.id].cost}")
-            yield Block("code", REMEDIES[each.id].code.format(parts=parts))
-        elif each.max_batch is None:
-            yield Block("item", f"{each.id} could not be tried. {each.note}")
-    if best:
-        yield Block("answer", combination(best))

@@ -55,11 +55,6 @@ def script_notes(capture: Capture) -> list[str]:
         notes.append(
             f"The script's own device settings were kept: {join_words(script.own_settings)}."
         )
-    if script.ending == "error" and not capture.failure and capture.devices[0].kind == "simulated":
-        notes.append(
-            "The simulated card computes no values, and shortens loops. If the script failed for "
-            "want of a real result or of a skipped step, use --device=cpu."
-        )
     if capture.backend == "jax" and capture.devices[0].kind == "simulated":
         notes.append(
             "On JAX, tfmem cannot tell whether the script chose a size or a branch by a number "

@@ -7,6 +7,7 @@ import msgspec
 
 from tfmem.analysis import comparison, findings, groups
 from tfmem.analysis.generation import cache_copies
+from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.store import Run
@@ -19,7 +20,7 @@ _OF_A_SCRIPT = (
     *("command", "ending", "exit_status", "steps", "worker", "own_settings", "leaks", "traces"),
     *("big_inputs", "invented_reads", "held_back", "held_back_count", "cause", "cause_text"),
     *("user_line", "complete", "not_reached", "unmeasured_processes", "failed_allocations"),
-    "skipped_lines",
+    *("skipped_lines", "error"),
 )
 _OF_A_PHASE = ("kind", "where", "steps", "shortened", "peak_bytes", "batches_seen")
 
@@ -49,6 +50,7 @@ def _run(run: Run) -> dict[str, Any]:
             "frozen_bytes": capture.model.frozen_bytes,
         },
         "backend": capture.backend,
+        **verdict_of(capture).as_json(),
         "outcome": capture.outcome,
         "failure": _plain(capture.failure),
         "script": _script(capture.script) if capture.script else None,
@@ -60,7 +62,9 @@ def _run(run: Run) -> dict[str, Any]:
         "compiled": capture.compiled,
         "cached": capture.cached,
         "versions": capture.versions,
-        "devices": [_device(each) | _generation(capture, each) for each in capture.devices],
+        "devices": [
+            _device(capture, each) | _generation(capture, each) for each in capture.devices
+        ],
         "findings": [{"id": found.id, "text": found.text} for found in findings.find(capture)],
     }
 
@@ -73,8 +77,8 @@ def _script(script: ScriptFacts) -> dict[str, Any]:
     }
 
 
-def _device(device: Device) -> dict[str, Any]:
-    spread = device.peak_range
+def _device(capture: Capture, device: Device) -> dict[str, Any]:
+    spread, alone = device.peak_range, msgspec.structs.replace(capture, devices=[device])
     return {
         "kind": device.kind,
         "name": device.name,
@@ -90,7 +94,7 @@ def _device(device: Device) -> dict[str, Any]:
         "peak_range_bytes": spread and [spread.low, spread.high],
         "steady_peak_bytes": device.steady_peak_bytes,
         "lifetime_peak_bytes": device.lifetime_peak_bytes,
-        "may_not_fit": device.may_not_fit,
+        "may_not_fit": verdict_of(alone).has("xla_scratch"),
         "peak": device.peak,
         "slack_bytes": device.slack_bytes,
         "fragmentation": device.fragmentation,

@@ -1,8 +1,9 @@
 """The sentences of a memory report."""
 
-from tfmem.analysis import coverage
+from tfmem.analysis.autotuning import scratch_of
 from tfmem.analysis.groups import fullest_device, telling_device
-from tfmem.capture.records import Capture, Device, Failure
+from tfmem.capture.records import Capture, Device
+from tfmem.capture.verdicts import Verdict
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.render.script_wording import how_it_ended, where_it_peaks
 from tfmem.text import join_words
@@ -37,28 +38,22 @@ def _place(device: Device) -> str:
     }[device.kind]
 
 
-def answer(capture: Capture) -> str:
+def answer(capture: Capture, verdict: Verdict) -> str:
+    """The opening of a report, whose first sentence gives the verdict."""
     device = fullest_device(capture)
-    if capture.failure:
-        return _failure(capture, capture.failure, device)
     peak = format_size(device.peak_bytes)
+    if verdict.does_not_fit:
+        return _failure(capture, verdict, device)
     if capture.is_foreign:
-        return f"Live memory peaks at {peak} on {device.name} in the trace {capture.title}."
-    if capture.script and capture.outcome == "failed":
         return (
-            f"On {_place(device)}, {capture.title} did not finish. It had reached {peak} by then."
+            f"Live memory peaks at {peak} on {device.name} in the trace {capture.title}, and it is "
+            "unknown whether the rest of its program needs more."
         )
-    if capture.script and (gaps := coverage.gaps(capture.script)):
-        seen = f"reached {peak}" if device.peak_bytes else "put nothing on the card itself"
+    if verdict.is_unknown:
+        seen = f"it reached {peak}" if device.peak_bytes else "nothing was seen on the device"
         return (
-            f"On {_place(device)}, {capture.title} {seen}, but {join_words(gaps)}, "
-            "so it may need more."
-        )
-    if device.may_not_fit and device.peak_range:
-        return (
-            f"{capture.title} may not fit on {_place(device)}. It needs from {peak} to "
-            f"{format_size(device.peak_range.most_needed)}, by which algorithms XLA finds fastest "
-            f"there, and the pool can reach {format_size(device.limit_bytes)}."
+            f"It is unknown whether {capture.title} will fit on {_place(device)}: {seen}, but "
+            f"{doubts(verdict)}"
         )
     loading = [each for each in device.phases if each.name in ("load", "quantizing")]
     needs = f"needs {format_size(loading[-1].live_bytes)} once loaded and" if loading else "needs"
@@ -70,9 +65,14 @@ def answer(capture: Capture) -> str:
     else:
         needs += f" {peak} at its peak in {_MODES.get(capture.mode or '', 'inference')}"
     each = f", on each of {len(capture.devices)} cards" if len(capture.devices) > 1 else ""
-    return (
-        f"On {_place(device)}, {capture.title} {needs}{each}. {_why_more(capture, device)}".strip()
-    )
+    fits = f"On {_place(device)}, {capture.title} {needs}{each}, and it fits."
+    return f"{fits} {_why_more(capture, device)}".strip()
+
+
+def doubts(verdict: Verdict) -> str:
+    """The end of a sentence with the reasons for a verdict, and then what would settle them."""
+    advice = dict.fromkeys(reason.advice for reason in verdict.reasons)
+    return f"{join_words([each.clause for each in verdict.reasons])}. {' '.join(advice)}".strip()
 
 
 def three_figures(capture: Capture) -> str | None:
@@ -91,7 +91,12 @@ def three_figures(capture: Capture) -> str | None:
     if device.kind == "gpu":
         return f"{text}, and the card's own count of the peak, first step included, was {high}."
     if spread.high is None:
-        risk = " Under XLA that scratch must fit too." if spread.most_needed is None else ""
+        scratch, risk = scratch_of(capture, device), ""
+        if scratch and scratch.is_assumed:
+            risk = (
+                " Under XLA that scratch must fit too, and is assumed to bring the need to at most "
+                f"{format_mib(scratch.most_needed)}, as in the worst reading from a physical card."
+            )
         return (
             f"{text}, and a real card's own count of the peak will be higher, by cuDNN's scratch."
             f"{risk} The upper end is unknown: {spread.why_unknown}"
@@ -135,14 +140,18 @@ def _why_more(capture: Capture, device: Device) -> str:
     )
 
 
-def _failure(capture: Capture, failure: Failure, device: Device) -> str:
-    limit = capture.memory_limit_bytes
+def _failure(capture: Capture, verdict: Verdict, device: Device) -> str:
+    limit, failure = capture.memory_limit_bytes, capture.failure
     within = f" within a limit of {format_mib(limit)}" if limit else ""
     opening = f"{capture.title} does not fit on {_place(device)}{within}."
     if device.needed and device.limit_bytes:
         opening += f" {_by_how_much(capture, device.limit_bytes)}"
+    if not failure or (capture.script and capture.script.failed_allocations):
+        opening += f" {verdict.reasons[0].text}"
+    if not failure:
+        return opening
     during = _PHASES.get(failure.phase, failure.phase)
-    if capture.outcome == "failed":
+    if verdict.has("too_large_for_an_op"):
         return f"{opening} It is too large for an op in {during}, on any card: {failure.message}"
     what = format_size(failure.requested_bytes) if failure.requested_bytes else "more"
     if failure.shape is not None:
@@ -278,7 +287,7 @@ def frozen_weights(capture: Capture) -> str | None:
 
 def op_order(capture: Capture) -> str:
     """What one run cannot tell of another, unless XLA has fixed the order of the step's ops."""
-    if capture.is_foreign or capture.mode == "load" or capture.compiled == "the whole step":
+    if capture.is_foreign or capture.mode == "load" or capture.step_compiled:
         return ""
     return (
         "Independent ops run in no fixed order, and tfmem saw only this run's. Another order can "

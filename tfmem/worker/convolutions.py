@@ -12,7 +12,7 @@ from tfmem.job.protocol import Convolution, Engines
 from tfmem.simulator.engines import NoEnginesError, ask_workspaces
 from tfmem.simulator.environment import driver
 from tfmem.units import GIB, MIB
-from tfmem.worker.blame import own_errors
+from tfmem.worker.error_boundary import guarded
 
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_bool, ctypes.c_int)
 _STARTED_WITH = dict(os.environ)  # before a script could change them
@@ -32,20 +32,18 @@ class ConvolutionWatcher:
         """`read_live` gives the label of the card with an ordinal, and its live bytes."""
         self._read_live, self._all_compiled = read_live, all_compiled
         self._live: dict[tuple[bytes, bool, str], int] = {}
-        self._listener = _Listener(self._on_convolution)
+        self._listener = _Listener(guarded(self._on_convolution, "convolution"))
         driver().tfmemOnConvolution(self._listener)
 
     def _on_convolution(self, graph: bytes, compiled: bool, ordinal: int) -> None:
-        try:
-            label, live = self._read_live(ordinal)
-            key = graph, compiled or self._all_compiled, label
-            self._live[key] = max(self._live.get(key, 0), live)
-        except Exception as error:  # which could not pass through the driver
-            own_errors.append(error)
+        label, live = self._read_live(ordinal)
+        key = graph, compiled or self._all_compiled, label
+        self._live[key] = max(self._live.get(key, 0), live)
 
-    @property
-    def any_compiled(self) -> bool:
-        return any(compiled for _, compiled, _ in list(self._live))
+    def take_largest_compiled(self) -> int:
+        """The largest result, in bytes, of those that XLA has run since this was last called."""
+        seen, self._live = self._live, {}
+        return max((_describe(*key, 0).result_bytes for key in seen if key[1]), default=0)
 
     def engines(self, card: Card) -> Engines:
         found = [

@@ -1,7 +1,7 @@
 """Every name of another library that tfmem replaces or reaches into, and how it replaces one.
 
 Each is checked when its library is imported. A release that has moved one then gives a message
-about tfmem, and never a wrong figure.
+about tfmem, and never a wrong figure. A script on a real device goes on, with an unknown verdict.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ from typing import Any
 import wrapt
 
 from tfmem.errors import BugError
-from tfmem.worker.blame import guarded, passing_errors_on
+from tfmem.worker.error_boundary import Hook, guarded, hooked, note_failure
+
+KERAS_CONFIG = "keras.src.backend.config"  # which knows the backend before Keras has imported it
 
 _TF = "tensorflow.python."
 _CONTEXT = _TF + "eager.context:Context."
@@ -32,7 +34,7 @@ _UNIQUE = ("unique", "unique_v2", "unique_with_counts", "unique_with_counts_v2")
 
 # A method is named by the class that defines it: one inherited in its place would be another.
 TARGETS = {
-    "start_runtime": [_CONTEXT + "ensure_initialized"],
+    "start_tensorflow": [_CONTEXT + "ensure_initialized"],
     "find_devices": [_CONTEXT + "_initialize_physical_devices"],
     "reset_peak": [_CONTEXT + "reset_memory_stats"],
     "read_peak": [_CONTEXT + "get_memory_info"],
@@ -74,6 +76,7 @@ TARGETS = {
         _DISTRIBUTED + "DistributedIteratorBase.__next__",
     ],
     "make_batches": [f"tensorflow:data.Dataset.{kind}batch" for kind in ("", "padded_", "ragged_")],
+    "collect_garbage": ["gc:collect"],
     "cache_data": ["tensorflow:data.Dataset.cache"],
     "limit_card": [_CONTEXT + "set_logical_device_configuration"],
     "checkpoint": ["tensorflow:recompute_grad"],
@@ -142,27 +145,27 @@ TARGETS = {
         "keras_hub.src.utils.preset_utils:get_preset_loader",
     ],
 }
-# These only save time, and an older Keras lacks them.
-_OPTIONAL = {*TARGETS["quantize_groups_on_host"], *TARGETS["pack_on_host"]}
+# The first two only save time, and an older Keras lacks them. The last is asked of any JAX.
+_OPTIONAL = {*TARGETS["quantize_groups_on_host"], *TARGETS["pack_on_host"], *TARGETS["start_jax"]}
 
 _ready: set[str] = set()  # libraries whose import has finished
-_patches: list[tuple[str, Callable[..., Any]]] = []
+_patches: list[tuple[str, Callable[[Any], Any]]] = []  # each target, and how to wrap its original
 
 
-def patch(name: str, replacement: Callable[..., Any]) -> None:
-    """Sends calls of each target of this name to `replacement`, with the original first.
+def patch(name: str, hook: Hook, is_vital: bool = False) -> None:
+    """Sends each call of a target of this name to `hook`.
 
     A library that is not imported yet is patched when it is, since scripts set environment
     variables above their imports.
     """
     for target in TARGETS[name]:
-        _patches.append((target, replacement))
+        _patches.append((target, lambda original: hooked(original, hook, name, is_vital)))
         if _library(target) in _ready:
-            _replace(target, replacement)
+            _replace(*_patches[-1])
 
 
-def after_import(module: str, action: Callable[[Any], None]) -> None:
-    wrapt.register_post_import_hook(guarded(action), module)
+def after_import(module: str, action: Callable[[Any], None], is_vital: bool = False) -> None:
+    wrapt.register_post_import_hook(guarded(action, f"import {module}", is_vital), module)
 
 
 def _library(target: str) -> str:
@@ -170,14 +173,20 @@ def _library(target: str) -> str:
     return re.split("[.:]" if re.match("tensorflow|keras|tf_keras", target) else ":", target)[0]
 
 
-def _find(target: str) -> tuple[Any, str]:
+def _find(target: str) -> tuple[Any, str] | None:
+    """The owner of a target and its name there. One that is missing is noted as a failure."""
+    if not _is_needed(target):
+        return None
     module, _, path = target.partition(":")
     parent, _, attribute = path.rpartition(".")
     for name in parent.split("|"):
         with contextlib.suppress(ImportError, AttributeError):
             if attribute in vars(owner := pkgutil.resolve_name(f"{module}:{name}")):
                 return owner, attribute
-    raise BugError(f"it needs {module}.{path}, which is missing")
+    if target not in _OPTIONAL:
+        missing = BugError(f"it needs {module}.{path}, which is missing")
+        note_failure(attribute, missing, is_fatal=True)
+    return None
 
 
 def _is_needed(target: str) -> bool:
@@ -186,32 +195,25 @@ def _is_needed(target: str) -> bool:
     return not backend or backend[1] == sys.modules["keras"].backend.backend()
 
 
-def _replace(target: str, replacement: Callable[..., Any]) -> None:
-    if not _is_needed(target):
-        return
-    try:
-        original = getattr(*_find(target))
-    except BugError:
-        if target in _OPTIONAL or target in TARGETS["start_jax"]:
-            return
-        raise
-    call: Any = functools.wraps(original)(guarded(replacement, passing_errors_on(original)))
-    with contextlib.suppress(ValueError, TypeError):  # a builtin has none
-        call.__signature__ = inspect.signature(original)  # which Keras reads, ignoring wrappers
-    setattr(*_find(target), call)
+def _replace(target: str, wrap: Callable[[Any], Any]) -> None:
+    if found := _find(target):
+        original = getattr(*found)
+        stand_in: Any = functools.wraps(original)(wrap(original))
+        with contextlib.suppress(ValueError, TypeError):  # a builtin has none
+            stand_in.__signature__ = inspect.signature(original)  # which Keras reads
+        setattr(*found, stand_in)
 
 
 def _check_and_patch(library: str, _: Any) -> None:
     for target in (each for targets in TARGETS.values() for each in targets):
         # TensorFlow imports any JAX that it finds, which is no reason to insist on its version.
-        is_checked = target not in _OPTIONAL and not target.startswith("jax")
-        if _library(target) == library and is_checked and _is_needed(target):
+        if _library(target) == library and not target.startswith("jax"):
             _find(target)
     _ready.add(library)
-    for target, replacement in _patches:
+    for target, wrap in _patches:
         if _library(target) == library:
-            _replace(target, replacement)
+            _replace(target, wrap)
 
 
 for _name in {_library(target) for targets in TARGETS.values() for target in targets}:
-    after_import(_name, functools.partial(_check_and_patch, _name))
+    after_import(_name, functools.partial(_check_and_patch, _name), is_vital=True)

@@ -9,7 +9,6 @@ import msgspec
 
 from tfmem.capture.records import ModelFacts, SharedLayer
 from tfmem.capture.store import PROFILE_FOLDER
-from tfmem.device.cards import Card
 from tfmem.device.nvml import ProcessMeter
 from tfmem.device.size_errors import message_of, outcome_on_card
 from tfmem.job.protocol import (
@@ -24,8 +23,9 @@ from tfmem.job.protocol import (
 )
 from tfmem.job.versions import versions_in_use
 from tfmem.simulator.environment import assumed_workspaces
-from tfmem.worker.blame import Abandoned, own_errors
-from tfmem.worker.values import uncomputed
+from tfmem.worker import uncomputed
+from tfmem.worker.convolutions import ConvolutionWatcher
+from tfmem.worker.error_boundary import Abandoned, failed_hooks, fatal_errors
 
 
 class Devices(NamedTuple):
@@ -34,12 +34,15 @@ class Devices(NamedTuple):
     limit_bytes: int | None
     meters: list[ProcessMeter]  # none on the CPU
     own_settings: list[str]  # of a script's that were kept, in words
+    own_growth: bool | None = None  # if one of those turns growth on or off
+    allocator: str | None = None  # that it asked for in place of BFC
 
 
 class Backend(Protocol):
     """What a session asks of a framework. A list has a figure for each device."""
 
     name: str
+    convolutions: ConvolutionWatcher | None  # on a simulated card, once it is open
 
     def open(self, job: Job) -> Devices: ...
     def read_devices(self) -> list[DeviceReading]: ...
@@ -47,14 +50,15 @@ class Backend(Protocol):
     def take_recent_peak(self) -> int:
         """The highest that any device has been since this was last called."""
 
+    def reset_peak(self) -> bool:
+        """Starts the count of the peak afresh, and returns whether the framework can."""
+
     def synchronise(self) -> None: ...
     def start_trace(self, folder: Path) -> None: ...
     def stop_trace(self, keep: bool) -> None: ...
     def mark_trace(self, phase: str) -> tuple[list[Variable], dict[str, OpNote]]:
         """Marks the end of a phase, and returns the variables and the ops that it made."""
 
-    def compiles_convolutions(self) -> bool: ...
-    def engines(self, card: Card) -> Engines: ...
     def origins(self) -> Origins: ...
     def layers(self) -> tuple[dict[str, str], list[SharedLayer]]:
         """The class of the layer at each path, and the layers that are called more than once."""
@@ -96,20 +100,22 @@ class Session:
         figures = self.backend.live_and_peak()
         self.phases.append(PhaseReading(name, completed, *figures, *self.backend.mark_trace(name)))
 
-    def finish(self, model: ModelFacts, error: BaseException | None, **more: Any) -> Measurement:
+    def finish(
+        self, error: BaseException | None, model: ModelFacts | None = None, **more: Any
+    ) -> Measurement:
         """Stops the trace and returns what was measured. `error` is what ended the workload."""
         self.stop_trace()
-        if own_errors:
+        if fatal_errors:
             raise Abandoned
         layer_classes, shared_layers = self.backend.layers()
         outcome = outcome_on_card(error)
-        has_range = not (outcome or self.job.unbounded)
+        convolutions = None if outcome or self.job.unbounded else self.backend.convolutions
         return Measurement(
             backend=self.backend.name,
             versions=versions_in_use(self.backend.name),
             devices=self.backend.read_devices(),
             phases=self.phases,
-            model=msgspec.structs.replace(model, shared_layers=shared_layers),
+            model=msgspec.structs.replace(model or ModelFacts(), shared_layers=shared_layers),
             layer_classes=layer_classes,
             memory_policy=self.devices.memory_policy,
             memory_limit_bytes=self.devices.limit_bytes,
@@ -118,8 +124,9 @@ class Session:
             invented_ops=list(uncomputed.steering),
             assumed_workspaces=assumed_workspaces() if self.job.kind == "simulated" else [],
             origins=self.backend.origins(),
-            engines=self.backend.engines(self.job.target.simulated_card)
-            if has_range
+            engines=convolutions.engines(self.job.target.simulated_card)
+            if convolutions
             else Engines(),
+            failed_hooks=failed_hooks,
             **more,
         )

@@ -1,5 +1,6 @@
 """Finding, on the Python stack, whose code has caused what is happening."""
 
+import functools
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal, NamedTuple
 
+_TFMEM = str(Path(__file__).parents[1])
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "tensorboard")
 _BESIDE = ("keras_hub", "jax", "jaxlib", "jax_plugins")
 _LIBRARIES = (
@@ -50,6 +52,15 @@ def is_users(file: str, module: str = "") -> bool:
     if module == "__main__":  # even where it is installed
         return True
     return not (file.startswith((*_LIBRARIES, "<frozen")) or module.partition(".")[0] == "tfmem")
+
+
+def is_tfmems_file(file: str) -> bool:
+    return file.startswith(_TFMEM)
+
+
+@functools.cache
+def is_users_file(file: str) -> bool:
+    return is_users(file) and not is_tfmems_file(file) and "__autograph_generated" not in file
 
 
 def users_frames() -> Iterator[FrameType]:

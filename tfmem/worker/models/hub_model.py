@@ -15,8 +15,8 @@ from tfmem.job.architectures import hub_id
 from tfmem.job.configs import local_config
 from tfmem.job.source import HubModel
 from tfmem.text import first_line
+from tfmem.worker.keras.config_facts import facts_of_config
 from tfmem.worker.models import hub_batches, hub_classes
-from tfmem.worker.models.config_facts import facts_of_config
 from tfmem.worker.models.subject import Batch, Subject
 from tfmem.worker.patches import patch
 
@@ -93,7 +93,7 @@ class FromHub(Subject):
 def _load_pretrained(workload: Workload, model_class: Any, config: Any) -> Any:
     path = local_config(workload.model)
     source = str(path.parent) if path else hub_id(workload.model)
-    patch("open_safetensors", _IterableFile)
+    patch("open_safetensors", lambda call: _IterableFile(call()))
     try:
         return model_class.from_pretrained(source, config=config)
     except tf.errors.ResourceExhaustedError:
@@ -107,9 +107,6 @@ def _load_pretrained(workload: Workload, model_class: Any, config: Any) -> Any:
 
 class _IterableFile(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """From 4.55, transformers iterates over an open safetensors file, which cannot be done."""
-
-    def __init__(self, open_file: Any, *arguments: Any, **options: Any) -> None:
-        super().__init__(open_file(*arguments, **options))
 
     def __enter__(self) -> "_IterableFile":
         return self

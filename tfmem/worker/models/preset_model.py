@@ -19,7 +19,7 @@ from tfmem.errors import TfmemError, UsageError, suggest
 from tfmem.job.presets import is_keras_hubs_own, sizes_in
 from tfmem.job.source import Preset
 from tfmem.text import first_line
-from tfmem.worker.models.config_facts import facts_of_config
+from tfmem.worker.keras.config_facts import facts_of_config
 from tfmem.worker.models.hub_batches import masked_count
 from tfmem.worker.models.keras_model import IMAGE_SHAPE, KerasModel, has_card
 from tfmem.worker.models.subject import Batch

@@ -14,6 +14,7 @@ from tfmem.capture.workload import Workload
 from tfmem.errors import UsageError
 from tfmem.job.protocol import Job
 from tfmem.job.source import Application, Factory, HubModel, KerasFile, Preset, SavedModel
+from tfmem.worker.backends.tensorflow.graph_notes import total_bytes
 from tfmem.worker.models import adapters
 
 Batch = dict[str, Any]
@@ -152,14 +153,6 @@ class Subject(abc.ABC):
 
 def _count(variables: Iterable[Any]) -> int:
     return sum(math.prod(each.shape) for each in variables)
-
-
-def total_bytes(variables: Iterable[Any]) -> int:
-    return sum(
-        math.prod(each.shape) * tf.as_dtype(getattr(each, "true_dtype", each.dtype)).size
-        for each in variables
-        if each is not None
-    )
 
 
 def make_subject(job: Job) -> Subject:

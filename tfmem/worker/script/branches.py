@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.source_code import Branch
 from tfmem.worker.stack import name_of_line
 
@@ -15,6 +16,7 @@ class BranchWatch:
         self._settled: set[Branch] = set()
         self._skipped: dict[Branch, None] = {}  # whose loop was cut short while they waited
         self._watched: dict[str, set[Branch]] = {}  # by file
+        self._trace = guarded(self._on_call, "branch")
 
     def waiting(self, branches: Iterable[Branch]) -> list[Branch]:
         return [branch for branch in branches if branch not in self._settled]
@@ -23,13 +25,13 @@ class BranchWatch:
         for branch in self.waiting(branches):
             self._watched.setdefault(branch.file, set()).add(branch)
         if self._watched and sys.gettrace() is None:  # a debugger's is left alone
-            sys.settrace(self._on_call)
+            sys.settrace(self._trace)
 
     def unwatch(self, branches: Iterable[Branch]) -> None:
         for branch in branches:
             self._watched.get(branch.file, set()).discard(branch)
         self._watched = {file: each for file, each in self._watched.items() if each}
-        if not self._watched and sys.gettrace() == self._on_call:
+        if not self._watched and sys.gettrace() is self._trace:
             sys.settrace(None)
 
     def settle(self, branches: list[Branch]) -> None:

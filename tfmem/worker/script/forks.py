@@ -9,14 +9,14 @@ from pathlib import Path
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Ended, Forked, Job
 from tfmem.simulator.environment import card_variables
-from tfmem.worker.script import settings
+from tfmem.worker.script import environment
 
 
 def fork_for_each_job(channel: Channel, folder: Path) -> Job:
     """Returns only in a fork, with its job. No card is opened before that."""
     os.environ["TF_JIT_CACHE_DIR"] = str(folder / "kernels")  # which some eager ops compile
-    settings.Loading()
-    settings.keep_tensorflows_log()
+    environment.Loading()
+    environment.keep_tensorflows_log()
     importlib.import_module("tensorflow")
     jobs = channel.messages()  # by no path, as the shield's shadow is cleared between jobs
     while True:

@@ -5,8 +5,6 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from tfmem.units import MIB
 from tfmem.worker.stack import users_frames
 
@@ -42,7 +40,7 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
         if where == "device" or "GPU" not in value.backing_device:
             size = value._num_elements() * value.dtype.size
             return f"{value.dtype.name}{list(value.shape)} tensors", size
-    elif where == "host" and kind is np.ndarray:
+    elif where == "host" and kind.__name__ == "ndarray":
         return f"{value.dtype}{list(value.shape)} arrays", value.nbytes
     elif where == "host" and kind in (bytes, bytearray, str) and len(value) >= _LARGE_BUFFER:
         return f"large {kind.__name__} objects", len(value)

@@ -1,5 +1,6 @@
 """A script's phases, with the peak of each: Keras's calls, its own loops, and what lies between."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,6 +32,8 @@ class Phases:
         self._other = ScriptPhase(kind="other")
         self.found = [self._other]
         self.calls: list[ScriptPhase] = []  # of Keras's that are under way, outermost first
+        self._threads: list[int] = []  # that made each of those
+        self.most_threads = 1  # that were in calls of Keras's at one time
         self._known: dict[tuple[str, Place], ScriptPhase] = {}
         self._latest: Place = ()  # where a step was last about to begin
 
@@ -57,12 +60,15 @@ class Phases:
             self._on_new()
         phase = self._known[kind, place]
         self.calls.append(phase)
+        self._threads.append(threading.get_ident())
+        self.most_threads = max(self.most_threads, len(set(self._threads)))
         self._latest = ()
         try:
             yield phase
         finally:
             self._charge(phase)
             self.calls = [each for each in self.calls if each is not phase]
+            self._threads.remove(threading.get_ident())
 
     def stretch_ended(self, in_step: bool) -> None:
         """Charges what has run since the last stretch, which was or was not part of a step."""

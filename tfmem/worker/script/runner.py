@@ -6,53 +6,63 @@ import contextlib
 import gc
 import importlib.machinery
 import io
+import linecache
 import os
 import pkgutil
+import re
 import runpy
 import signal
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tfmem.capture.scripts import Ending, ScriptFacts
+from tfmem.capture.scripts import Ending, ScriptError, ScriptFacts
 from tfmem.capture.store import LOG_FILE
+from tfmem.errors import TfmemError
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing, Job, Measurement, Unmeasured
 from tfmem.job.source import Script
-from tfmem.worker.blame import Abandoned, EnoughSteps, own_errors, refusal_for
-from tfmem.worker.script import remote_writes, settings
-from tfmem.worker.script.frameworks import Monitors
+from tfmem.text import error_line, first_line, without_ansi
+from tfmem.worker import error_boundary
+from tfmem.worker.error_boundary import Abandoned, Call, EnoughSteps, hooked, refusal_for
+from tfmem.worker.script import environment, remote_writes
+from tfmem.worker.stack import is_users_file, name_of_line
 
 _SECONDS_FOR_THREADS = 10  # of a script that tfmem has stopped, which may never end by themselves
 
+Finish = Callable[[BaseException | None], Measurement | Unmeasured]
+
 
 class ScriptRunner:
-    def __init__(
-        self, job: Job, script: Script, folder: Path, channel: Channel, confined: bool
-    ) -> None:
-        self._job, self._script, self._folder, self._channel = job, script, folder, channel
-        self._facts = ScriptFacts(command=script.argv, is_module=script.is_module)
-        self._facts.flags, self._facts.steps_asked = script.changes.flags, script.steps
-        self._facts.unconfined = not confined
+    def __init__(self, job: Job, folder: Path, channel: Channel, confined: bool) -> None:
+        script = job.source
+        assert isinstance(script, Script)
+        self._script, self._folder, self._channel = script, folder, channel
+        self.facts = ScriptFacts(command=script.argv, is_module=script.is_module)
+        self.facts.flags, self.facts.steps_asked = script.changes.flags, script.steps
+        self.facts.unconfined = not confined
         self._simulated, self._pid, self._exit = job.kind == "simulated", os.getpid(), os._exit
-        self._log = settings.send_native_stderr_to(folder / LOG_FILE)
-        self._loading = settings.Loading() if self._simulated else None
+        error_boundary.log_descriptor = environment.send_native_stderr_to(folder / LOG_FILE)
+        error_boundary.is_real_run = not self._simulated
+        self._loading = environment.Loading() if self._simulated else None
         self._ending: Ending = "finished"
         self._status, self._answering = 0, threading.Lock()
         self._failure: BaseException | None = None
-
-    def run(self) -> NoReturn:
-        """Ends as Python would. The answer is sent last, after threads and exit handlers."""
         if self._simulated:
             remote_writes.install()
-            settings.keep_xla_flags()
-        settings.keep_tensorflows_log()
-        self._monitors = Monitors(self._job, self._facts, self._folder, self._channel)
+            environment.keep_xla_flags()
+        environment.keep_tensorflows_log()
+
+    def run(self, finish: Finish) -> NoReturn:
+        """Ends as Python would. The answer is sent last, after threads and exit handlers."""
+        self._finish = finish
         atexit.register(self._answer)
         os._exit = self._exit_at_once
+        threading.excepthook = hooked(threading.excepthook, self._on_thread_error, "thread_error")
         self._channel.send(Doing("running the script"))
         try:
             self._execute()
@@ -60,13 +70,22 @@ class ScriptRunner:
             self._after_being_stopped()
         except SystemExit as request:
             self._end_with(_status_of(request))
+            self.facts.error = _quoted(request) if self._status else None
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._ending, self._status = "interrupted", 130
             else:
                 self._ending, self._status, self._failure = "error", 1, error
+                self.facts.error = _quoted(error)
             _print_traceback(error)
         sys.exit(self._status)
+
+    def _on_thread_error(self, call: Call) -> None:
+        error = call.arguments[0].exc_value
+        if isinstance(error, Exception):
+            self.facts.not_reached.append(f"the end of a thread that failed with {_quoted(error)}")
+        if not isinstance(error, EnoughSteps | Abandoned):
+            call()
 
     def _execute(self) -> None:
         name, sys.argv = self._script.command[0], self._script.argv
@@ -75,7 +94,7 @@ class ScriptRunner:
         if self._script.is_notebook:
             from tfmem.worker.script.notebook import run_notebook
 
-            run_notebook(Path(name), main, self._facts.skipped_lines if self._simulated else None)
+            run_notebook(Path(name), main, self.facts.skipped_lines if self._simulated else None)
         elif self._script.is_module:
             sys.path.insert(0, str(Path.cwd()))
             runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # as `python -m` does
@@ -119,7 +138,7 @@ class ScriptRunner:
         try:
             self._channel.send(self._measure())
         except (Exception, Abandoned) as error:
-            self._channel.send(refusal_for(error, self._log))
+            self._channel.send(refusal_for(error))
         if self._simulated:  # its files are thrown away, and tearing TensorFlow down is slow
             for stream in (sys.stdout, sys.stderr, sys.__stdout__):
                 with contextlib.suppress(Exception):
@@ -127,12 +146,43 @@ class ScriptRunner:
             self._exit(self._status)
 
     def _measure(self) -> Measurement | Unmeasured:
-        if own_errors:
+        if error_boundary.fatal_errors:
             raise Abandoned
-        answer = self._monitors.finish(self._ending, self._status, self._failure)
+        self.facts.ending, self.facts.exit_status = self._ending, self._status
+        self.facts.held_back = list(remote_writes.held_back)
+        environment.log_for_the_post_mortem(self._folder, self._failure)
+        try:
+            answer = self._finish(self._failure)
+        except Exception as error:  # the script has ended, and its own status still stands
+            if isinstance(error, TfmemError):
+                raise
+            error_boundary.note_failure("finish", error, is_fatal=not error_boundary.failed_hooks)
+            answer = Unmeasured(self.facts)
         if isinstance(answer, Measurement) and answer.backend == "tensorflow":
             answer.loads_plainly = bool(self._loading and self._loading.is_plain)
+        answer.failed_hooks = error_boundary.failed_hooks
         return answer
+
+
+def _quoted(error: BaseException) -> ScriptError:
+    """An error's own words, with the innermost line of the user's that led to it."""
+    kind, words = type(error).__name__, "(its message cannot be read)"
+    with contextlib.suppress(Exception):  # as its __str__ is the script's code
+        # Keras puts a line for each enclosing layer above what went wrong.
+        words = re.sub("Exception encountered when calling .*", "", without_ansi(error_line(error)))
+        words = words or first_line(without_ansi(str(error)).partition("\n")[2])
+    text = f"{kind}: {words.removeprefix(f'{kind}: ')}" if words else kind
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((error.filename, error.lineno))
+    for place in [each for each in places if is_users_file(each[0])][-1:]:
+        code = first_line(linecache.getline(*place), 160)
+        return ScriptError(*(_encodable(each) for each in (text, name_of_line(*place), code)))
+    return ScriptError(_encodable(text))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _status_of(request: SystemExit) -> int:

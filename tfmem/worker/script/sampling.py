@@ -15,6 +15,8 @@ from tfmem.capture.scripts import SAMPLES_FILE, Leak, Sample, ScriptFacts
 from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.session import Session
 
+LEAK_STEPS = 32  # enough to see a leak
+
 _MOST_SAMPLES = 512
 
 
@@ -26,6 +28,12 @@ def host_bytes() -> int:
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
+
+
+def _note_settings(session: Session, facts: ScriptFacts) -> None:
+    devices = session.devices
+    facts.own_settings, facts.own_growth = devices.own_settings, devices.own_growth
+    facts.allocator = devices.allocator
 
 
 def _outline(session: Session, facts: ScriptFacts) -> Capture:
@@ -43,7 +51,9 @@ def _outline(session: Session, facts: ScriptFacts) -> Capture:
 class Sampler:
     def __init__(self, folder: Path, session: Session, facts: ScriptFacts) -> None:
         self.samples: list[Sample] = []
-        self._file = (folder / SAMPLES_FILE).open("wb", buffering=0)
+        self._session, self._file = session, (folder / SAMPLES_FILE).open("ab", buffering=0)
+        self._file.truncate(0)  # of another backend's, which may still add to it
+        _note_settings(session, facts)
         self._file.write(msgspec.json.encode(_outline(session, facts)) + b"\n")
         self._stride, self._first_step = 1, 0
         self._first_epoch_end: int | None = None
@@ -81,14 +91,19 @@ class Sampler:
                     steps = step - self._first_step
                     self._culprits[leak.where] = what_is_piling_up(leak.where, steps)
 
-    def leaks(self, has_cache: bool) -> list[Leak]:
+    def finish(self, facts: ScriptFacts) -> None:
         self._file.close()
         self.begin_phase()
         host = self._leaks.get("host")
-        if has_cache and host and not host.piling_up:  # tf.data fills it through the first epoch
+        # tf.data fills its cache through the first epoch.
+        if facts.caches_data and host and not host.piling_up:
             later = [
                 each for each in self.samples if each.step > (self._first_epoch_end or math.inf)
             ]
             if all(leak.where != "host" for leak in find_growth(later)):
                 del self._leaks["host"]
-        return sorted(self._leaks.values(), key=lambda leak: leak.where)
+        if self._session.job.kind == "cpu" and "device" in self._leaks:
+            self._leaks.pop("host", None)  # as its tensors are in the host's memory too
+        facts.leaks = sorted(self._leaks.values(), key=lambda leak: leak.where)
+        facts.samples = self.samples
+        _note_settings(self._session, facts)

@@ -17,10 +17,16 @@ class TimeLimit:
         self._since = self._computing_since = 0.0
         self._last_renewal = time.monotonic() + timeout * _SHARE_FOR_NEW_WORK
         self.steps = self._host = self._host_growth = 0
+        self._unseen = 0.0  # seconds of work that came with no step
 
     def renew(self) -> None:
         if time.monotonic() < self._last_renewal:
-            self.steps = 0
+            self.steps, self._unseen = 0, 0.0
+
+    def spend(self, seconds: float) -> bool:
+        """Counts work whose steps cannot be seen, and returns whether it has had all its time."""
+        self._unseen += seconds
+        return self._unseen > self._seconds
 
     def step(self) -> None:
         self.steps += 1

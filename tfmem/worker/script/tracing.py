@@ -5,28 +5,24 @@ real device it slows the script, so it runs for the first steps of each phase.
 """
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tensorflow.python.framework import ops
-
-from tfmem.worker.blame import guarded
+from tfmem.worker.events import Watcher
 from tfmem.worker.session import Session
 
-_REAL_STEPS, _REAL_TENSORS, _REAL_PARTS = 3, 300_000, 100
+_REAL_STEPS, _REAL_PARTS = 3, 100
 _PHASES_IN_A_PART = 400
 
 
 class Tracer:
-    def __init__(self, session: Session, phase: Callable[[], str]) -> None:
-        self._session, self._phase = session, phase
+    def __init__(self, session: Session, mark: Callable[[bool], None], watcher: Watcher) -> None:
+        """`mark` ends the session's phase, and is told whether that was completed."""
+        self._session, self._mark, self._watcher = session, mark, watcher
         self._simulated, self._lock = session.job.kind == "simulated", threading.RLock()
-        self._steps_left = self._parts = self._first_tensor = 0
+        self._steps_left = self._parts = self._work_before = 0
         self._is_new = self._given_way = False
         self.resume()
-        if not self._simulated:
-            threading.Thread(target=guarded(self._bound), daemon=True).start()
 
     def resume(self) -> None:
         """Has what comes next traced and kept, as it is new."""
@@ -38,13 +34,12 @@ class Tracer:
     def _start(self) -> None:
         if not self._session.tracing and not self._given_way:
             self._session.start_trace()
-            # Every eager tensor takes a number from this counter.
-            self._parts, self._first_tensor = self._parts + 1, ops.uid()
+            self._parts, self._work_before = self._parts + 1, self._watcher.work_done()
 
     def stop(self, completed: bool = True) -> None:
         with self._lock:
             if self._session.tracing:
-                self._session.end_phase(self._phase(), completed)
+                self._mark(completed)
                 self._session.stop_trace(keep=self._shows_something_new())
                 self._is_new = False
 
@@ -78,10 +73,10 @@ class Tracer:
         noted = any(each.variables or each.ops or not each.completed for each in phases[start:])
         return noted or now.peak_bytes != before.peak_bytes or now.live_bytes > before.live_bytes
 
-    def phase_ended(self, name: str, completed: bool) -> None:
+    def end_stretch(self) -> None:
         with self._lock:
             if self._session.tracing:
-                self._session.end_phase(name, completed)
+                self._mark(True)
 
     def stepped(self) -> None:
         self._steps_left -= 1
@@ -89,11 +84,13 @@ class Tracer:
         if is_long or (self._steps_left <= 0 and not self._simulated):
             self.empty()
 
-    def _bound(self) -> None:
-        while True:
-            time.sleep(0.5)
-            if ops.uid() - self._first_tensor > _REAL_TENSORS:
-                self.stop()
+    def bound(self) -> int:
+        """Ends a part that has grown too long, and returns the count of the work done so far."""
+        with self._lock:
+            done = self._watcher.work_done()
+            if done - self._work_before > self._watcher.work_in_a_part:
+                self.empty()
+            return done
 
     def take_over(self) -> None:
         self._given_way = False

@@ -1,0 +1,200 @@
+"""The one place that decides whether a workload fits. `fits` has to be earned."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfmem.analysis.autotuning import Scratch, scratch_of
+from tfmem.capture.records import Capture, Device, FailedHook, Outcome
+from tfmem.capture.scripts import ScriptFacts
+from tfmem.capture.store import LOG_FILE
+from tfmem.capture.verdicts import Reason, Verdict
+from tfmem.text import join_words, plural
+from tfmem.units import format_size
+
+_MOST_NAMED = 3
+
+
+class Evidence(NamedTuple):
+    """All that the verdict rests on. A capture gives it, and so does a search's trial."""
+
+    misfit: Outcome = "ok"  # "failed" is too large for an op
+    peak: int = 0
+    room: int | None = None  # the most that the pool can reach
+    scratch: Scratch | None = None
+    script: ScriptFacts | None = None
+    uncomputed: Sequence[str] = ()  # where such a value decided a shape or a branch
+    failed_hooks: Sequence[FailedHook] = ()
+    swaps_narrowly: bool = False
+    is_simulated: bool = False
+    asked_card: str | None = None  # for which the CPU stood in
+    is_foreign: bool = False
+
+
+def judge(evidence: Evidence) -> Verdict:
+    if misfits := tuple(_misfits(evidence)):
+        return Verdict("does_not_fit", misfits)
+    doubts = (*_doubts_of_script(evidence), *_doubts(evidence))
+    return Verdict("unknown" if doubts else "fits", doubts)
+
+
+def verdict_of(capture: Capture) -> Verdict:
+    return judge(evidence_of(capture))
+
+
+def evidence_of(capture: Capture) -> Evidence:
+    def share_of_pool(device: Device) -> float:
+        scratch = scratch_of(capture, device)
+        return (scratch.most_needed if scratch else device.peak_bytes) / (device.limit_bytes or 1)
+
+    device = max(capture.devices, key=share_of_pool)
+    return Evidence(
+        misfit=capture.outcome if capture.failure or not capture.script else "ok",
+        peak=device.peak_bytes,
+        room=device.limit_bytes,
+        scratch=scratch_of(capture, device),
+        script=capture.script,
+        uncomputed=capture.invented_ops,
+        failed_hooks=capture.failed_hooks,
+        swaps_narrowly=any(map(_swaps_narrowly, capture.devices)),
+        is_simulated=device.kind == "simulated",
+        asked_card=capture.asked_card,
+        is_foreign=capture.is_foreign,
+    )
+
+
+def _swaps_narrowly(device: Device) -> bool:
+    """Whether TensorFlow swapped to the host with no tensor's room to spare, which is a race."""
+    largest = max((each.bytes // each.count for each in device.tensors), default=0)
+    return device.swaps_to_host and device.peak_bytes + largest > (device.limit_bytes or 0)
+
+
+def _misfits(evidence: Evidence) -> Iterator[Reason]:
+    if caught := evidence.script and evidence.script.failed_allocations:
+        times = "" if caught == 1 else f" {caught:,} times"
+        yield Reason("out_of_memory", f"it ran out of memory{times} and went on")
+    elif evidence.misfit == "out_of_memory":
+        yield Reason("out_of_memory", "it ran out of memory")
+    if evidence.misfit == "failed":
+        yield Reason("too_large_for_an_op", "it is too large for an op, on any card")
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return join_words([*names[:_MOST_NAMED], *([f"{more} more"] if more > 0 else [])])
+
+
+def unmeasured_children(count: int) -> Reason:
+    children = "a child process" if count == 1 else f"{count:,} child processes"
+    return Reason(
+        "unmeasured_process",
+        f"{children} used the card and went unmeasured",
+        "Call the child's function directly, or give its script to `tfmem run`.",
+    )
+
+
+def uncomputed_values(places: Sequence[str]) -> Reason:
+    return Reason(
+        "uncomputed_values",
+        f"a shape or a branch at {_some(places)} depends on values that the simulated card does "
+        "not compute",
+        "Use --device=cpu, which does.",
+    )
+
+
+def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
+    steps = plural(script.steps, "training step")
+    if script.ending == "error":
+        how = script.error or f"status {script.exit_status}"
+        advice = "Put that right, and run it again."
+        was_altered = script.invented_reads or any(each.shortened for each in script.phases)
+        if is_simulated and was_altered:
+            advice = (
+                "If it does not fail under plain Python, it wanted a real result or a step that "
+                "was skipped, so use --device=cpu."
+            )
+        yield Reason("script_failed", f"it failed with {how}", advice)
+    elif script.ending in ("interrupted", "killed"):
+        yield Reason("ended_early", f"it was {script.ending} after {steps}", "Run it to its end.")
+    if not script.not_reached and script.ending != "steps":
+        return
+    missed = _some(script.not_reached) or f"the rest of the script after {steps}"
+    # The first release named nothing that it missed, and only --steps or its default stopped it.
+    if script.ending == "steps" and (script.steps_asked or not script.not_reached):
+        advice = "Leave out --steps to measure all of it."
+        yield Reason("steps_asked", f"tfmem did not reach {missed}", advice)
+    else:
+        advice = "Give a long loop fewer iterations or raise --timeout, or check with --device=cpu."
+        yield Reason("not_reached", f"tfmem did not reach {missed}", advice if is_simulated else "")
+
+
+def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
+    if (script := evidence.script) is None:
+        return
+    yield from _ending(script, evidence.is_simulated)
+    if count := script.unmeasured_processes:
+        yield unmeasured_children(count)
+    if script.tensorflow_is_greedy:
+        yield Reason(
+            "tensorflow_takes_card",
+            "TensorFlow would take all that is free of the card, so JAX may need more than is left",
+            'After importing TensorFlow, add `tf.config.set_visible_devices([], "GPU")`.',
+        )
+    if phase := next((each for each in script.phases if each.batches_seen), None):
+        seen = plural(phase.batches_seen or 0, "batch", "es")
+        yield Reason(
+            "batches_unseen",
+            f"shapes can vary in {phase.name} and only {seen} were seen",
+            "Raise --timeout to look at more, or pad the batches to one shape.",
+        )
+    rates = [leak.bytes_per_step for leak in script.leaks if leak.where == "device"]
+    if rates and any(phase.shortened for phase in script.phases):
+        yield Reason(
+            "memory_grows",
+            f"its memory grew by {format_size(rates[0])} a step and its loops were shortened",
+            "Stop the growth, or run every step by giving --steps a number beyond the last.",
+        )
+    if evidence.room and evidence.peak * script.calls_at_once > evidence.room >= evidence.peak:
+        yield Reason(
+            "threads_overlap",
+            f"{script.calls_at_once} threads ran Keras at once, and their peaks may coincide",
+            "Have them take turns.",
+        )
+
+
+def _doubts(evidence: Evidence) -> Iterator[Reason]:
+    for hook in evidence.failed_hooks:
+        yield Reason(
+            "hook_failed",
+            f"tfmem's own hook `{hook.name}` failed ({hook.error}) and was turned off",
+            f"That is a fault in tfmem: please report it, with the capture's {LOG_FILE}.",
+        )
+    if evidence.uncomputed:
+        yield uncomputed_values(evidence.uncomputed)
+    if (scratch := evidence.scratch) and evidence.room and scratch.most_needed > evidence.room:
+        most = format_size(scratch.most_needed) + (" (assumed)" if scratch.is_assumed else "")
+        yield Reason(
+            "xla_scratch",
+            f"it may not fit with the algorithms that XLA finds fastest, which could take it to "
+            f"{most} in a pool of {format_size(evidence.room)}",
+            "The extra [cudnn] gives their real sizes."
+            if scratch.is_assumed
+            else "`tfmem plan` gives a batch that fits whichever they are.",
+        )
+    if evidence.swaps_narrowly:
+        yield Reason(
+            "swaps_to_host",
+            "it only just fitted, by swapping to the host, and that fails in some runs",
+            "Lower the batch size.",
+        )
+    if evidence.asked_card:
+        yield Reason(
+            "other_device",
+            f"the CPU cannot say what fits on a {evidence.asked_card}",
+            "Add --device=simulated to see why that card could not be simulated.",
+        )
+    if evidence.is_foreign:
+        yield Reason(
+            "foreign_trace",
+            "a trace shows only the steps that were profiled, and no allocation that failed",
+            "Give the script to `tfmem run`.",
+        )

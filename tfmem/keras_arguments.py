@@ -1,0 +1,40 @@
+"""Reading the arguments of Keras's calls, without importing a framework."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+KERAS_BATCH_SIZE = 32  # where `fit`, `evaluate` or `predict` is given none
+
+
+def flatten(nest: Any) -> list[Any]:
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    return (
+        [leaf for each in nest for leaf in flatten(each)]
+        if isinstance(nest, list | tuple)
+        else [nest]
+    )
+
+
+def by_name(
+    method: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """A method's arguments after `self`, by name. It is None if the method will refuse them."""
+    names = list(inspect.signature(method).parameters)[1:]
+    if len(arguments) > len(names) or options.keys() & names[: len(arguments)]:
+        return None
+    return dict(zip(names, arguments, strict=False)) | dict(options)
+
+
+def first_array(data: Any) -> Any:
+    """The first array in data that Keras divides into batches itself, or None for other data.
+
+    A Sequence or a PyDataset may have a shape or a dtype too, but it gives whole batches.
+    """
+    parts = [each for each in flatten(data) if each is not None]
+    return parts[0] if parts and all(map(_is_array, parts)) else None
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and not hasattr(value, "on_epoch_end")

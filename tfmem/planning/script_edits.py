@@ -1,0 +1,49 @@
+"""The lines that make a remedy permanent in a script."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from tfmem.capture.plans import Edit
+from tfmem.capture.scripts import Spot, Training
+from tfmem.capture.workload import BACKENDS
+from tfmem.job.remedies import ACCUMULATION
+
+
+def edits_for(training: Training, names: Collection[str], parts: int) -> list[Edit]:
+    """The lines that do what the remedies' flags do, in the order that they are to run."""
+
+    def before(spots: Sequence[Spot | None], code: str) -> Iterator[Edit]:
+        for spot in filter(None, spots):
+            yield Edit(file=spot.file, line=spot.line, code=spot.indent + code.format(spot.name))
+
+    def helper(name: str, more: str = "") -> str:
+        return f"from tfmem.remedies import {name}; {name}({{0}}{more})"
+
+    edits: list[Edit] = []
+    for name in (each for each in BACKENDS if each in names):
+        code = f'import os; os.environ["KERAS_BACKEND"] = "{name}"'
+        choice = "any choice of backend, above the imports"
+        edits += (
+            Edit(file=each.file, line=1, code=code, replaces=choice) for each in training.fits[:1]
+        )
+    if "mixed_precision" in names:
+        policy = 'import {0}; {0}.mixed_precision.set_global_policy("mixed_float16")'
+        edits += before([training.first_layer], policy)
+    if "xla" in names or "noxla" in names:
+        edits += before(training.fits, f"{{0}}.jit_compile = {'xla' in names}")
+        code = f"tf.function(jit_compile={'xla' in names})"
+        edits += (
+            Edit(
+                file=each.file,
+                line=each.line,
+                code=code,
+                replaces=f"the tf.function of {each.name}",
+            )
+            for each in training.functions
+        )
+    if "recompute" in names:
+        edits += before([*training.fits, *training.models], helper("recompute"))
+    if "lighter_optimizer" in names:
+        edits += before(training.fits, helper("lighten_optimizer"))
+    if ACCUMULATION in names:
+        edits += before(training.fits, helper("accumulate", f", parts={parts}"))
+    return sorted(edits, key=lambda edit: (edit.file, edit.line))

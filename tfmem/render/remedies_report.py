@@ -1,0 +1,88 @@
+"""A plan's remedies: how far each goes, and the code to add."""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+from tfmem.capture.plans import Answers, Combination, Edit
+from tfmem.job.remedies import DEFAULT_PARTS, REMEDIES
+from tfmem.job.source import BATCH
+from tfmem.render.blocks import Block
+from tfmem.render.wording import SOURCES, doubts
+from tfmem.text import join_words
+from tfmem.units import MIB, format_mib, format_size
+
+
+def _flags(best: Combination) -> list[str]:
+    return [REMEDIES[name].flag(best.gradient_accumulation) for name in best.remedies]
+
+
+def _combination(best: Combination) -> str:
+    batch = f"A batch of {best.batch_size:,}"
+    if not (best.reached and best.verdict):
+        return f"{batch} is out of reach here with the remedies that were tried. Use a larger card."
+    peak = f", peaking at {format_size(best.peak_bytes)}" if best.peak_bytes else ""
+    if best.remedies:
+        text = f"{batch} is reached most cheaply with {join_words(_flags(best))}{peak}"
+    else:
+        text = f"{batch} {'fits' if best.verdict.fits else 'runs'} as it is"
+    return f"{text}." if best.verdict.fits else f"{text}, but {doubts(best.verdict)}"
+
+
+def as_code(edits: Sequence[Edit]) -> str:
+    lines = []
+    for (file, line, replaces), group in itertools.groupby(
+        edits, lambda edit: (PurePath(edit.file).name, edit.line, edit.replaces)
+    ):
+        lines.append(
+            f"# {file}, " + (f"line {line}, as {replaces}:" if replaces else f"before line {line}:")
+        )
+        lines += (edit.code for edit in group)
+    return "\n".join(lines)
+
+
+def remedy_blocks(answers: Answers) -> Iterator[Block]:
+    plain, best = answers.rows[0], answers.combination
+    table = [["", f"needs at batch {answers.workload.batch_size:,}", "largest batch", ""]]
+    for each in answers.remedies:
+        flag = REMEDIES[each.id].flag()
+        if each.max_batch is None:
+            table.append([flag, "unknown", "unknown", "not tried"])
+        else:
+            remark = "not seen whole" if each.verdict and each.verdict.gaps else ""
+            remark = remark if each.helps else "no help"
+            table.append([flag, _need(each.needed_bytes), f"{each.max_batch:,}", remark])
+    table.append(["as it is", _need(plain.needed_bytes), f"{plain.max_batch:,}", ""])
+    yield Block("heading", "What each remedy gave when it was run", tag=SOURCES[plain.kind])
+    yield Block("table", rows=table)
+    if any(each.verdict and each.verdict.has("xla_scratch") for each in answers.remedies):
+        yield Block(
+            "note",
+            "These batches fit if XLA picks algorithms with little scratch. For the batch that is "
+            "sure, give plan a remedy's flag in place of --remedies.",
+        )
+    for each in answers.remedies:
+        is_chosen = best is not None and best.reached and each.id in best.remedies
+        if each.helps or is_chosen:
+            parts = best.gradient_accumulation if best and is_chosen else DEFAULT_PARTS
+            yield Block("heading", f"{each.id}, for a batch of {each.max_batch:,}")
+            yield Block("text", f"Cost: {REMEDIES[each.id].cost}")
+            yield Block("code", as_code(each.edits) or REMEDIES[each.id].code.format(parts=parts))
+        elif each.max_batch is None:
+            yield Block("item", f"{each.id} could not be tried. {each.note}")
+    if best:
+        yield Block("answer", _combination(best))
+    if best and best.edits:
+        yield Block("code", as_code(best.edits))
+        words = [f"--card={plain.card}", *_flags(best)]
+        if plain.memory_limit_bytes:
+            words.append(f"--memory_limit={plain.memory_limit_bytes // MIB}")
+        script = [word.replace(BATCH, str(best.batch_size)) for word in answers.script or []]
+        words += [f"--batch_size={best.batch_size}"] if script == answers.script else []
+        yield Block("heading", "To confirm it with no edit:")
+        yield Block("code", f"tfmem run {shlex.join([*words, *script])}")
+
+
+def _need(size: int | None) -> str:
+    return format_mib(size) if size else "does not fit"

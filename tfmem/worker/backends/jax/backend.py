@@ -1,0 +1,166 @@
+"""What a session asks of the framework, answered by JAX."""
+
+import contextlib
+import math
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tfmem.capture.records import SharedLayer
+from tfmem.device import cuda
+from tfmem.device.nvml import ProcessMeter
+from tfmem.errors import NoDeviceError
+from tfmem.job.protocol import (
+    PHASE_MARK,
+    DeviceReading,
+    Job,
+    OpNote,
+    Origins,
+    Variable,
+)
+from tfmem.job.versions import require_jax
+from tfmem.text import first_line
+from tfmem.worker.backends.jax import devices
+from tfmem.worker.backends.jax.origins import JaxOrigins
+from tfmem.worker.backends.jax.profiler import Profiler
+from tfmem.worker.convolutions import ConvolutionWatcher
+from tfmem.worker.error_boundary import Call
+from tfmem.worker.patches import patch
+from tfmem.worker.session import Devices
+from tfmem.worker.stack import maker_of_variable
+
+
+def has_tensorflow_started() -> bool:
+    context = sys.modules.get("tensorflow.python.eager.context")
+    return bool(context and getattr(context.context_safe(), "_initialized", False))
+
+
+class Backend:
+    name = "jax"
+
+    def __init__(self, follows_lines: bool = True) -> None:
+        """It always follows lines, as only they tell which layer an op belongs to."""
+        self.sites = JaxOrigins()
+        self._variables: list[Variable] = []
+        self._profiler: Profiler | None = None
+        self.convolutions: ConvolutionWatcher | None = None
+        self._known_peak = 0
+        patch("make_keras_variable", self._on_variable)
+
+    def open(self, job: Job) -> Devices:
+        require_jax()
+        if job.kind == "cpu":
+            raise NoDeviceError("JAX keeps no count of memory there")
+        opened = has_tensorflow_started()
+        meters = [ProcessMeter(0, opened)]
+        while cuda.total_bytes(len(meters)):
+            meters.append(ProcessMeter(len(meters), opened))
+        with devices.settings_for(job) as self.pool:
+            try:
+                self._cards = jax.local_devices(backend="cuda")
+            except RuntimeError as error:
+                raise NoDeviceError(f"JAX could not open it ({first_line(error, 160)})") from None
+        if self._cards[0].memory_stats() is None:
+            raise NoDeviceError(f"JAX keeps no count under the allocator {self.pool.allocator}")
+        self._is_unbounded = job.unbounded
+        if job.unbounded:
+            devices.plan_for_the_real_pool(self.pool.bytes, lambda: max(self.live_and_peak()[0]))
+        if job.kind == "simulated":
+            self.convolutions = ConvolutionWatcher(self._live_on_card, all_compiled=True)
+        self._meters = [meters[card.local_hardware_id] for card in self._cards]
+        labels = [f"GPU:{index}" for index in range(len(self._cards))]
+        pool = self.pool
+        return Devices(
+            labels,
+            pool.policy,
+            pool.limit,
+            meters,
+            pool.own_settings,
+            pool.own_growth,
+            pool.allocator,
+        )
+
+    def _counts(self, name: str) -> list[int]:
+        return [card.memory_stats().get(name, 0) for card in self._cards]
+
+    def live_and_peak(self) -> tuple[list[int], list[int]]:
+        return self._counts("bytes_in_use"), self._counts("peak_bytes_in_use")
+
+    def allocations(self) -> int:
+        return sum(self._counts("num_allocs"))
+
+    def _live_on_card(self, ordinal: int) -> tuple[str, int]:
+        return f"GPU:{ordinal}", self._counts("bytes_in_use")[ordinal]
+
+    def take_recent_peak(self) -> int:
+        """JAX's count cannot be reset, so below an earlier peak this is only what is live."""
+        live, peak = map(max, self.live_and_peak())
+        is_new, self._known_peak = peak > self._known_peak, peak
+        return peak if is_new else live
+
+    def reset_peak(self) -> bool:
+        return False
+
+    def read_devices(self) -> list[DeviceReading]:
+        readings = []
+        for index, (card, meter) in enumerate(zip(self._cards, self._meters, strict=True)):
+            counts, (process, source) = card.memory_stats(), meter.read()
+            major, _, minor = card.compute_capability.partition(".")
+            limit = self.pool.bytes if self._is_unbounded else counts.get("bytes_limit")
+            readings.append(
+                DeviceReading(
+                    f"GPU:{index}",
+                    card.device_kind,
+                    counts["peak_bytes_in_use"],
+                    cuda.total_bytes(meter.ordinal),
+                    (int(major), int(minor or 0)),
+                    process,
+                    source,
+                    meter.held_by_others,
+                    pool_bytes=counts.get("peak_pool_bytes") or None,
+                    limit_bytes=limit,
+                )
+            )
+        return readings
+
+    def synchronise(self) -> None:
+        """Raises any error that an array has been holding, as dispatch is asynchronous."""
+        for array in jax.live_arrays("cuda"):
+            if not array.is_deleted():
+                array.block_until_ready()
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._profiler is not None
+
+    def start_trace(self, folder: Path) -> None:
+        self._path = folder / "plugins/profile/jax/host.xplane.pb"
+        self._profiler, self.sites.active = Profiler(), True
+
+    def stop_trace(self, keep: bool) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            profiler.stop(self._path if keep else None)
+
+    def mark_trace(self, phase: str) -> tuple[list[Variable], dict[str, OpNote]]:
+        if self._profiler:
+            self._profiler.mark(PHASE_MARK + phase)
+        variables, self._variables = self._variables, []
+        return variables, {}
+
+    def origins(self) -> Origins:
+        return self.sites.origins()
+
+    def layers(self) -> tuple[dict[str, str], list[SharedLayer]]:
+        return {}, []
+
+    def _on_variable(self, call: Call) -> None:
+        call()
+        variable = call.arguments[0]
+        with contextlib.suppress(TypeError):  # a type that NumPy does not know has no size here
+            shape, dtype = tuple(variable.shape), variable.dtype
+            size, site = math.prod(shape) * np.dtype(dtype).itemsize, self.sites.here()
+            made = Variable(variable.path, maker_of_variable(), shape, dtype, size, "GPU:0", site)
+            self._variables.append(made)

@@ -1,0 +1,80 @@
+"""Telling a script's monitor what happens on JAX, whose compiled calls cannot be hooked."""
+
+import os
+import sys
+from typing import Any
+
+import jax
+
+from tfmem.device.size_errors import outcome_of
+from tfmem.job.protocol import Job
+from tfmem.worker.backends.jax import data
+from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
+from tfmem.worker.error_boundary import Call
+from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
+from tfmem.worker.keras.steps import KerasSteps
+from tfmem.worker.patches import patch
+
+
+class ScriptWatcher:
+    sees_every_step, work_in_a_part = False, 20_000
+    batches_of, hold_predictions = data.AdapterBatches, data.SkippedPredictions
+
+    def __init__(self, events: Events, job: Job) -> None:
+        self._events, self._simulated, self.backend = events, job.kind == "simulated", Backend()
+        KerasSteps(events, self.backend.name, self._wait_for)
+        patch("compile_jax", self._on_compile)
+        patch("start_jax_profiler", self._on_own_profile)
+        patch("stop_jax_profiler", self._on_own_profile_ended)
+
+    def work_done(self) -> int:
+        return self.backend.allocations()
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def _wait_for(self, results: Any) -> None:
+        if self.backend.is_tracing:  # for otherwise it would only slow the script
+            jax.block_until_ready(results)
+
+    def unraised_error(self) -> BaseException | None:
+        try:
+            self.backend.synchronise()
+            if self._simulated:  # which queues behind the work whose results were dropped
+                jax.numpy.zeros(()).block_until_ready()
+        except (RuntimeError, ValueError) as error:
+            if outcome_of(error):
+                return error.with_traceback(None)
+        return None
+
+    def finish(self) -> Compilation:
+        facts = self._events.facts
+        facts.tensorflow_has_card = facts.tensorflow_is_greedy or _tensorflow_has_card()
+        return Compilation("the whole step", step=True)
+
+    def _on_compile(self, call: Call) -> Any:
+        try:
+            return call()
+        finally:
+            self._events.found_new_work()
+
+    def _on_own_profile(self, call: Call) -> None:
+        jax.devices()  # which starts JAX, and so tfmem's own trace
+        self._events.own_profile_began()
+        call()
+
+    def _on_own_profile_ended(self, call: Call) -> None:
+        call()
+        self._events.own_profile_ended()
+
+
+def _tensorflow_has_card() -> bool:
+    """Keras turns TensorFlow's memory growth on under JAX, and it may then hold next to nothing."""
+    if not has_tensorflow_started():
+        return False
+    config = sys.modules["tensorflow"].config
+    if not (cards := config.get_visible_devices("GPU")):
+        return False
+    grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
+    grows = grows or config.experimental.get_memory_growth(cards[0])
+    return not grows or bool(config.experimental.get_memory_info("GPU:0")["peak"] > SLIGHT_BYTES)

@@ -1,0 +1,1 @@
+"""What Keras 3 and tf-keras share on every backend."""

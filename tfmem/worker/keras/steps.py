@@ -1,0 +1,46 @@
+"""Finding steps by Keras's own callbacks, for a backend that cannot see its steps itself."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tfmem.worker.error_boundary import Call
+from tfmem.worker.events import SETUP, Events
+from tfmem.worker.patches import KERAS_CONFIG, after_import, patch
+
+_STRETCHES = {"train": "training", "test": "inference", "predict": "inference"}
+
+
+class KerasSteps:
+    def __init__(self, events: Events, backend: str, wait_for: Callable[[Any], object]) -> None:
+        """`wait_for` returns once a step's results have been computed."""
+        self._events, self._backend, self._wait_for = events, backend, wait_for
+        after_import(KERAS_CONFIG, self._on_keras)
+
+    def _on_keras(self, config: Any) -> None:
+        for kind in _STRETCHES if config.backend() == self._backend else ():
+            patch(f"{kind}_batch_begin", functools.partial(self._on_begin, kind))
+            patch(f"{kind}_batch_end", functools.partial(self._on_end, kind))
+            patch(f"{kind}_on_batch", functools.partial(self._on_batch, kind))
+
+    def _begin(self, kind: str) -> None:
+        self._events.stretch = SETUP  # as a step that found no more data has begun and not ended
+        self._events.end_stretch(then=_STRETCHES[kind])
+
+    def _end(self, kind: str, results: Any) -> None:
+        self._wait_for(results)
+        self._events.end_stretch(then=SETUP)
+        self._events.stepped(training=kind == "train")
+
+    def _on_begin(self, kind: str, call: Call) -> None:
+        call()
+        self._begin(kind)
+
+    def _on_end(self, kind: str, call: Call) -> None:
+        self._end(kind, call.get(2, "logs"))
+        call()
+
+    def _on_batch(self, kind: str, call: Call) -> Any:
+        self._begin(kind)
+        self._end(kind, results := call())
+        return results

@@ -1,0 +1,79 @@
+"""The run behind `diagnose`: load, one step of inference, two of training or of generation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from tfmem.device.size_errors import outcome_on_card
+from tfmem.job.channel import Channel
+from tfmem.job.protocol import Doing
+from tfmem.worker.backends import part_of
+from tfmem.worker.models.subject import Subject, make_subject
+from tfmem.worker.session import Session
+
+# The first step also builds constants and compiles; the second shows the steady state.
+STEPS_TO_SETTLE = 2
+
+
+def diagnose(session: Session, channel: Channel) -> None:
+    channel.send(Doing("loading the model"))
+    subject, failure = make_subject(session.job), None
+    session.start_trace()
+    try:
+        _run(subject, session, channel)
+    except Exception as error:
+        if outcome_on_card(error) is None:
+            raise
+        failure = error
+    compiled = _describe_compilation(subject, len(session.devices.labels))
+    facts, xla = subject.describe(), subject.workload.xla
+    channel.send(session.finish(failure, facts, compiled=compiled, step_compiled=xla))
+
+
+def _describe_compilation(subject: Subject, replicas: int) -> str | None:
+    """What XLA compiles. tf-keras compiles an optimizer's update on a GPU without being asked."""
+    if subject.workload.xla and subject.workload.mode != "load":
+        return "the whole step" if replicas == 1 else "each replica's forward and backward pass"
+    inner = getattr(subject.optimizer, "inner_optimizer", subject.optimizer)
+    return "the optimizer's update" if getattr(inner, "jit_compile", False) else None
+
+
+def _run(subject: Subject, session: Session, channel: Channel) -> None:
+    labels, own = session.devices.labels, part_of(session.backend.name, "steps")
+    with session.phase("load"), (strategy := own.make_strategy(labels)).scope():
+        subject.load()
+    workload = subject.workload
+    if workload.quantize:
+        channel.send(Doing("quantizing"))
+        with session.phase("quantizing"), strategy.scope():
+            subject.quantize()
+    if workload.mode == "load":
+        return
+    if workload.mode == "generate":
+        channel.send(Doing("tracing and running generation"))
+        _repeat("generation", own.generation_step(subject), subject, session)
+        return
+    if workload.mode == "infer" or subject.infers_before_training:
+        channel.send(Doing("running inference"))
+        with session.phase("inputs"):
+            inferring = msgspec.structs.replace(workload, mode="infer")
+            batch = own.place_batch(subject.make_batch(inferring), labels)
+        with session.phase("inference"):
+            own.inference_step(subject, strategy)(batch)
+            del batch
+    if workload.mode == "infer":
+        return
+    channel.send(Doing("tracing and running training steps"))
+    with session.phase("optimizer"), strategy.scope():
+        subject.build_optimizer()
+    _repeat("training", own.training_step(subject, strategy), subject, session)
+
+
+def _repeat(phase: str, step: Callable[[Any], Any], subject: Subject, session: Session) -> None:
+    with session.phase("inputs"):
+        place = part_of(session.backend.name, "steps").place_batch
+        batch = place(subject.make_batch(subject.workload), session.devices.labels)
+    for _ in range(STEPS_TO_SETTLE):
+        with session.phase(phase):
+            step(batch)

@@ -1,0 +1,108 @@
+"""The run behind `plan`: one traced step, tried at any size asked for."""
+
+import functools
+import time
+from typing import Any
+
+import msgspec
+import tensorflow as tf
+
+from tfmem.capture.workload import Workload
+from tfmem.device.size_errors import outcome_on_card
+from tfmem.job.channel import POLL_SECONDS, Channel
+from tfmem.job.protocol import Doing, Size, Tried
+from tfmem.text import error_line
+from tfmem.worker import uncomputed
+from tfmem.worker.backends import part_of
+from tfmem.worker.error_boundary import failed_hooks
+from tfmem.worker.models.diagnose import STEPS_TO_SETTLE
+from tfmem.worker.models.subject import Subject, make_subject
+from tfmem.worker.session import Session
+
+_TRACING_ERRORS = (ValueError, TypeError, AssertionError)
+
+
+def serve_trials(session: Session, channel: Channel) -> None:
+    """Answers with what the model and its optimizer take, and then with a trial of each size."""
+    channel.send(Doing("loading the model"))
+    subject, failure = make_subject(session.job), None
+    strategy = part_of(session.backend.name, "steps").make_strategy(session.devices.labels)
+    try:
+        with session.phase("load"), strategy.scope():
+            subject.load()
+            if subject.workload.quantize:
+                subject.quantize()
+            if subject.workload.mode == "train":
+                subject.build_optimizer()
+    except Exception as error:
+        if outcome_on_card(error) is None:
+            raise
+        failure = error
+    channel.send(session.finish(failure, subject.describe()))
+    step = _AnySize(subject, strategy, len(session.devices.labels))
+    while failure is None:
+        while (size := channel.poll()) is None:
+            time.sleep(POLL_SECONDS)
+        channel.send(_try(subject, step, size, session))
+
+
+def _sized(workload: Workload, size: Size) -> Workload:
+    return msgspec.structs.replace(workload, batch_size=size.batch, seq_length=size.length)
+
+
+class _AnySize:
+    """A step that is traced once, or once for each length if the model has to know that."""
+
+    def __init__(self, subject: Subject, strategy: Any, replicas: int) -> None:
+        self._subject, self._strategy, self._replicas = subject, strategy, replicas
+        self._needs_length, self.calls = False, 0
+        self._step = functools.cache(self._make_step)
+
+    def __call__(self, batch: Any, length: int) -> None:
+        self.calls += 1
+        if not self._needs_length:
+            try:
+                self._step(None)(batch)
+                return
+            except _TRACING_ERRORS as error:
+                if outcome_on_card(error):
+                    raise
+                self._needs_length = True
+        self._step(length)(batch)
+
+    def _make_step(self, length: int | None) -> Any:
+        subject, own = self._subject, part_of(self._subject.workload.backend, "steps")
+        if subject.workload.mode == "generate":  # which is traced for each shape
+            return own.generation_step(subject)
+        sizes = (Size(n, length or n) for n in (2, 3))
+        batches = (subject.make_batch(_sized(subject.workload, size)) for size in sizes)
+        specs = tf.nest.map_structure(_open_where_they_differ, *batches)
+        make = own.training_step if subject.workload.mode == "train" else own.inference_step
+        return make(subject, self._strategy, [specs] * self._replicas)
+
+
+def _open_where_they_differ(one: Any, other: Any) -> Any:
+    axes = zip(one.shape, other.shape, strict=True)
+    return tf.TensorSpec([axis if axis == changed else None for axis, changed in axes], one.dtype)
+
+
+def _try(subject: Subject, step: _AnySize, size: Size, session: Session) -> Tried:
+    labels, place = session.devices.labels, part_of(session.backend.name, "steps").place_batch
+    earlier, is_reset = session.backend.live_and_peak()[1], session.backend.reset_peak()
+    try:
+        batch = place(subject.make_batch(_sized(subject.workload, size)), labels)
+        for _ in range(STEPS_TO_SETTLE):
+            started = time.perf_counter()
+            step(batch, size.length)
+            session.backend.synchronise()
+    except (tf.errors.OpError, RuntimeError, *_TRACING_ERRORS) as error:
+        outcome = outcome_on_card(error)
+        if outcome is None and not size.may_be_invalid:
+            raise
+        return Tried(outcome or "failed", error=error_line(error))
+    seconds, peaks = time.perf_counter() - started, session.backend.live_and_peak()[1]
+    if not is_reset and peaks == earlier and step.calls > STEPS_TO_SETTLE:
+        return Tried("ok")  # only a new process can tell its peak
+    convolutions = session.backend.convolutions
+    largest = convolutions.take_largest_compiled() if convolutions else 0
+    return Tried("ok", peaks, seconds, None, list(uncomputed.steering), largest, failed_hooks)
