@@ -45,10 +45,8 @@ def _own_machine(shared_folder):
 def once(shared_folder):
     """Runs a measuring command, or recalls the run if any test has asked for the same."""
 
-    def run(name, *flags, status=0, attempt=0, env=None):
-        path = (
-            shared_folder / hashlib.sha256(repr((name, flags, attempt)).encode()).hexdigest()[:12]
-        )
+    def run(name, *flags, status=0, env=None):
+        path = shared_folder / hashlib.sha256(repr((name, flags, env)).encode()).hexdigest()[:12]
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 output = f"--output_dir={shared_folder / 'captures'}"
@@ -83,6 +81,11 @@ def hub():
 @pytest.fixture(scope="session")
 def with_jax():
     return _variables_for("jax", "jax")
+
+
+@pytest.fixture(scope="session")
+def companions():
+    return _variables_for("companions", "grain")
 
 
 @pytest.fixture(scope="session")
@@ -185,4 +188,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for part, reason in _UNDER_TENSORFLOW_2_19.items():
             if part in item.name:
-                item.add_marker(pytest.mark.xfail(reason=reason))
+                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))

@@ -1,10 +1,14 @@
 """Helpers that several test files share."""
 
+import importlib
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import pytest
@@ -12,10 +16,12 @@ import pytest
 from tfmem.capture.records import Capture, Device, ModelFacts, Tensor
 from tfmem.capture.store import write_capture
 from tfmem.capture.workload import Workload
+from tfmem.cli import arguments, command, flags
 from tfmem.units import GIB, MIB
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests/scripts"
+ONE_OP_AT_A_TIME = {"TF_NUM_INTEROP_THREADS": "1"}  # which fixes their order, and so the peak
 TINY = "num_hidden_layers=2,hidden_size=128,num_attention_heads=4,intermediate_size=512"
 TINY_ALBERT = ("--model=albert-base-v2", f"--config_overrides={TINY},vocab_size=1000")
 TABLE = (*TINY_ALBERT, "--card=4GiB,t4", "--seq_length=64,128", "--buckets", "--ema")
@@ -35,25 +41,47 @@ BLOCKS_PLAN = (
     "--only_remedies=gradient_accumulation,mixed_precision",
     *(SCRIPTS / "blocks.py", "keras", "xla"),
 )
+_COMMANDS = ("diagnose", "plan", "run", "explain", "status", "report", "selfcheck")
+COMMAND_LINE = re.compile(
+    rf"(?:python -m tfmem\.|\btfmem )({'|'.join(_COMMANDS)})(?=[ `]|$)([^`#\n]*)", re.MULTILINE
+)
 
 
 def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
-def command_line(name, *arguments):
-    return [sys.executable, "-m", f"tfmem.{name}", *map(str, arguments)]
+def command_line(name, *words):
+    return [sys.executable, "-m", f"tfmem.{name}", *map(str, words)]
 
 
-def tfmem_command(name, *arguments, env=None, **options):
+def tfmem_command(name, *words, env=None, **options):
     return subprocess.run(
-        command_line(name, *arguments),
+        command_line(name, *words),
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
         timeout=600,
         **options,
     )
+
+
+def parsed(name, words):
+    """The flags that a command reads from these words. An error is raised as it would be."""
+    found = {}
+
+    def parse_only(body, table, about, argv):
+        values = flags.define(table)
+        arguments.parse(values, argv)
+        found.update({each: values[each].value for each in values if values[each].present})
+
+    with mock.patch.object(command, "run_command", parse_only):
+        importlib.import_module(f"tfmem.{name}").main(words)
+    return found
+
+
+def commands_in(text):
+    return [(name, parsed(name, shlex.split(rest))) for name, rest in COMMAND_LINE.findall(text)]
 
 
 def json_of(finished, status=0):

@@ -10,6 +10,8 @@ import pytest
 from support import REMEDIED, ROOT, TABLE, made_up, tensor
 
 import tfmem
+from tfmem.analysis.findings import RULES
+from tfmem.capture.verdicts import ReasonId
 from tfmem.logs.causes import Cause
 from tfmem.render.selfcheck_report import Pair, summarise
 
@@ -78,10 +80,10 @@ def finding_ids():
     return sorted(set(re.findall(r'Finding\(\s*"(\w+)"', sources)))
 
 
-def test_finding_ids_and_causes_are_pinned_and_documented():
-    assert finding_ids() == PINNED["findings"]
+def test_findings_reasons_and_causes_are_pinned_and_documented():
+    assert finding_ids() == sorted(rule.__name__ for rule in RULES) == PINNED["findings"]
+    assert sorted(typing.get_args(ReasonId)) == PINNED["verdict_reasons"]
     assert sorted(typing.get_args(Cause)) == PINNED["causes"]
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [
-        name for name in PINNED["findings"] + PINNED["causes"] if f"`{name}`" not in manual
-    ] == []
+    names = PINNED["findings"] + PINNED["causes"] + PINNED["verdict_reasons"]
+    assert [name for name in names if f"`{name}`" not in manual] == []

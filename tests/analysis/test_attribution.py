@@ -17,11 +17,11 @@ def record_two_layers(folder):
     import tf_keras
 
     from tfmem.job.requests import make_jobs
+    from tfmem.worker.backends.tensorflow.backend import Backend
     from tfmem.worker.session import Session
-    from tfmem.worker.tensorflow_backend import TensorFlowBackend
 
     [job] = make_jobs("albert-base-v2", {"memory_policy": "greedy"})
-    session = Session(msgspec.structs.replace(job, kind="simulated"), folder, TensorFlowBackend())
+    session = Session(msgspec.structs.replace(job, kind="simulated"), folder, Backend())
     session.start_trace()
     with session.phase("load"):
         first = tf_keras.layers.Dense(HIDDEN, "tanh", use_bias=False, name="first")

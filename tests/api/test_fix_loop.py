@@ -1,5 +1,6 @@
 """From running out of memory to the lines at fault, the largest batch, and a change that fits."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from support import (
     BLOCKS_PLAN,
     SCRIPTS,
     assert_refused,
+    commands_in,
     finding_ids,
     flowing,
     json_of,
@@ -16,7 +18,7 @@ from support import (
 )
 
 import tfmem
-from tfmem.units import GIB
+from tfmem.units import GIB, MIB
 
 BLOCKS = SCRIPTS / "blocks.py"
 SMALL = "--card=4GiB@7.5"
@@ -94,7 +96,10 @@ def test_eager_tensors_have_their_lines_and_fragmentation_is_told_from_size(run_
     """
     finished = run_source(source, "--json", SMALL, "--memory_policy=growth", "train.py")
     [result] = json_of(finished, status=3)["runs"]
-    assert [line["line"] for line in result["devices"][0]["needed"]["lines"][:2]] == [6, 5]
+    lines = [
+        (each["line"], each["bytes"] // MIB) for each in result["devices"][0]["needed"]["lines"]
+    ]
+    assert lines == [(6, 1500), (5, 1106), (4, 0)]  # the first op makes TensorFlow's own scratch
     assert "fragmentation" in finding_ids(result)
     assert "the cause is fragmentation" in flowing(str(tfmem.load(result["capture_dir"])))
     # Growth was tfmem's choice, and not the script's, so it is not held against it.
@@ -110,9 +115,10 @@ def test_the_planned_batch_fits_and_five_percent_more_does_not(once, tmp_path, p
     [row] = plan(once)["plans"]
     once("run", SMALL, BLOCKS, "keras", xla, str(row["max_batch"]))
     line = ("--json", SMALL, BLOCKS, "keras", xla, int(row["max_batch"] * 1.05))
-    beyond = tfmem_command("run", *line, cwd=tmp_path)
-    swaps = xla == "noxla" and "swapped_to_host" in beyond.stdout  # which can fit, by luck
-    assert beyond.returncode == 3 or (beyond.returncode == 0 and swaps)
+    [beyond] = json.loads(tfmem_command("run", *line, cwd=tmp_path).stdout)["runs"]
+    # Without XLA, swapping to the host is a race that a run can win, and the verdict then says so.
+    allowed = [["out_of_memory"], *[["swaps_to_host"]] * (xla == "noxla")]
+    assert [reason["id"] for reason in beyond["verdict_reasons"]] in allowed
 
 
 @pytest.mark.parametrize("remedy", ["gradient_accumulation", "mixed_precision", *slow("recompute")])
@@ -132,12 +138,15 @@ def test_the_printed_lines_give_the_promised_batch(once, tmp_path, remedy):
 
 def test_the_cheapest_set_is_confirmed_by_the_same_flags_on_run(once):
     best = planned(once)["combination"]
-    assert best["reached"]
+    assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], 3)
     page = Path(planned(once)["plan_dir"], "plan.md").read_text()
     assert "These batches fit if XLA picks algorithms with little scratch" in flowing(page)
-    [remedy] = best["remedies"]
-    parts = f"={best['gradient_accumulation']}" if remedy == "gradient_accumulation" else ""
-    [result] = once("run", SMALL, f"--{remedy}{parts}", BLOCKS, "keras", "xla", "900")["runs"]
+    [(_, flags)] = commands_in(page)
+    assert flags == {"card": "4GiB@7.5", "gradient_accumulation": 3, "batch_size": 900}
+    [result] = once("run", SMALL, "--gradient_accumulation=3", BLOCKS, "keras", "xla", "900")[
+        "runs"
+    ]
+    assert result["verdict"] == best["verdict"]
     assert result["devices"][0]["peak_bytes"] == pytest.approx(best["peak_bytes"], rel=0.1)
 
 
@@ -198,6 +207,7 @@ def test_a_keras_3_model_is_measured_as_it_was_compiled(tmp_path):
     tensors = result["devices"][0]["largest_tensors"]
     slots = [each for each in tensors if each["category"] == "optimizer" and each["shape"]]
     assert [each["shape"] for each in slots] == [[512, 512], [512]]
+    assert sum(each["requested_bytes"] for each in slots) == result["weights"]["trainable_bytes"]
     [result] = json_of(tfmem_command(*line, "--noxla", "--optimizer=adam", cwd=tmp_path))["runs"]
     assert (result["workload"]["optimizer"], result["compiled"]) == ("adam", None)
 

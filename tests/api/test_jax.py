@@ -49,7 +49,7 @@ def test_a_script_is_measured_whole_and_attributed(on_jax, tmp_path):
     finished = on_jax(source)
     [run] = json_of(finished)["runs"]
     [device], script = run["devices"], run["script"]
-    assert (run["backend"], script["complete"]) == ("jax", True)
+    assert (run["backend"], script["complete"], run["verdict"]) == ("jax", True, "fits")
     assert f"peak {device['peak_bytes']}\n" in finished.stderr
     assert (device["pool_bytes"], device["context_bytes"]) == (3 * GIB, 309 * MIB)
     weights = 4 * (513 * 4096 + 4097 * 512)
@@ -57,10 +57,10 @@ def test_a_script_is_measured_whole_and_attributed(on_jax, tmp_path):
     assert device["peak"]["optimizer"] == pytest.approx(2 * weights, rel=0.01)
     assert device["peak"]["unattributed"] < 0.1 * device["peak_bytes"]
     [hidden] = (each for each in device["lines"] if each["line"] == 4)
-    assert hidden["peak"]["activations"] >= 2048 * 4096 * 4
+    assert hidden["peak"]["activations"] == 2048 * 4096 * 4
     phases = {each["kind"]: each for each in script["phases"]}
     assert phases["fit"]["shortened"]
-    assert script["steps"] < 100
+    assert 32 <= script["steps"] < 100
     assert phases["evaluate"]["peak_bytes"] >= 3 * weights + 1024 * 4096 * 4
     assert not (tmp_path / "model.keras").exists()
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" in str(tfmem.load(run["capture_dir"]))
@@ -105,6 +105,24 @@ def test_a_loop_that_does_nothing_new_is_stopped_and_said(on_jax):
     assert "stopped_early" in finding_ids(run)
 
 
+def test_predict_is_shortened_and_models_that_are_kept_are_found(on_jax):
+    source = """
+        import os; os.environ["KERAS_BACKEND"] = "jax"
+        import keras, numpy as np
+        x, kept = np.ones((20_001, 512), "float32"), []
+        for _ in range(4):
+            kept.append(model := keras.Sequential([keras.Input([512]), keras.layers.Dense(1024)]))
+            model.compile("sgd", "mse")
+            model.fit(x[:8], x[:8, :1], verbose=0)
+        assert model.predict(x, 8, verbose=0).shape == (20_001, 1024)
+    """
+    [run] = json_of(on_jax(source))["runs"]
+    [phase] = (each for each in run["script"]["phases"] if each["kind"] == "predict")
+    assert (phase["shortened"], 0 < phase["steps"] < 9) == (True, True)
+    assert phase["peak_bytes"] > 20_001 * 1024 * 4
+    assert "models_kept" in finding_ids(run)
+
+
 def test_a_plan_fills_jaxs_pool(tmp_path, with_jax):
     source = "import jax, sys; jax.numpy.ones([int(sys.argv[1]), 2**20]).block_until_ready()"
     (tmp_path / "train.py").write_text(source)
@@ -136,6 +154,17 @@ def test_a_model_on_both_backends(tmp_path, with_jax):
     assert other["peak"]["activations"] >= 256 * 128 * 2048 * 4
     assert other["peak_bytes"] == pytest.approx(usual["peak_bytes"], rel=0.15)
     assert "on JAX" in report["comparison"]
+
+
+def test_the_other_backend_is_a_remedy(once, with_jax):
+    model = f"--model={SCRIPTS}/wide_samples.py:build"
+    flags = ("--card=t4", "--memory_limit=512", "--batch_size=2", "--only_remedies=jax")
+    plan = once("plan", model, *flags, env=with_jax)
+    [remedy] = plan["remedies"]
+    assert remedy["id"] == "jax"
+    assert 2 * 64 * MIB <= remedy["peak_bytes"] <= 512 * MIB
+    assert remedy["max_batch"] >= 2
+    assert 'os.environ["KERAS_BACKEND"] = "jax"' in remedy["code"]
 
 
 @pytest.mark.slow

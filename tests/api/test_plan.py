@@ -24,7 +24,9 @@ from support import (
     tfmem_command,
 )
 
-from tfmem.planning.search import fit_line, largest_batch
+from tfmem.capture.verdicts import Verdict
+from tfmem.planning.search import BatchSearch, fit_line
+from tfmem.planning.subject import OUT_OF_MEMORY, WITHIN, Trial
 from tfmem.units import GIB, MIB
 
 
@@ -34,16 +36,25 @@ from tfmem.units import GIB, MIB
     fragmented=st.floats(0.1, 1),
     most=st.integers(1, 10**6),
     first=st.integers(1, 10**4),
+    of_script=st.booleans(),
 )
-def test_the_search_finds_the_boundary(fixed, sample, fragmented, most, first):
+def test_the_search_finds_the_boundary(fixed, sample, fragmented, most, first, of_script):
     room, tried = 2 * 10**9, []
     limit = min(most, int((room - fixed) // sample * fragmented))
 
-    def peak_at(batch):
-        tried.append(batch)
-        return fixed + batch * sample if batch <= limit else None
+    def size(batch):
+        return Trial(Verdict("fits"), [fixed + batch * sample])
 
-    assert largest_batch(peak_at, base=fixed, room=room, most=most, first=first) == limit
+    def run(batch):
+        tried.append(batch)
+        return size(batch) if batch <= limit else OUT_OF_MEMORY
+
+    search = BatchSearch(run=run, fixed=fixed, room=room, most=most)
+    if of_script:
+        search.size, search.within, search.at_once = size, WITHIN, 2
+        search.need_at(first)
+    assert limit / (1 + search.within) <= search.find(first) <= limit
+    assert search.fits in (0, *tried)
     assert len(tried) == len(set(tried)) < 45
 
 
@@ -83,7 +94,7 @@ def train_on_buckets(row):
     import tf_keras
     import transformers
 
-    from tfmem.worker.values import graphs
+    from tfmem.worker.backends.tensorflow.values import graphs
 
     graphs.install()
     sizes = dict(pair.split("=") for pair in TINY.split(","))
@@ -182,6 +193,7 @@ def test_a_batch_is_reached_in_parts(once):
     ("model", "flag"),
     [
         ([f"--model={SCRIPTS}/wide_samples.py:build"], "--gpus=2"),
+        ([f"--model={SCRIPTS}/wide_samples.py:build"], "--memory_policy=growth"),
         pytest.param(TINY_ALBERT, "--gpus=2", marks=pytest.mark.slow),
         pytest.param(TINY_ALBERT, "--memory_policy=growth", marks=pytest.mark.slow),
     ],
@@ -230,7 +242,6 @@ def test_when_nothing_fits_it_says_what_does_not(tmp_path):
     assert "tfmem.configure(memory_limit=100)" in finished.stdout
 
 
-@pytest.mark.slow
 def test_on_the_cpu_there_is_a_speed(once):
     [row] = once("plan", *TINY_ALBERT, "--device=cpu", "--memory_limit=128")["plans"]
     assert row["samples_per_second"] > 0

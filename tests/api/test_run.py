@@ -1,37 +1,48 @@
 """`run` on ordinary scripts."""
 
+import os
+
 import pytest
-from support import SCRIPTS, finding_ids, flowing, json_of, requested_peak, slow
+from support import ONE_OP_AT_A_TIME, SCRIPTS, finding_ids, flowing, json_of, requested_peak, slow
 
 import tfmem
 from tfmem.units import MIB
 
-HEALTHY = {"greedy_preallocation", "optimizer_state", "attention_quadratic", "allocator_slack"}
+# Of each script, its findings beside greedy_preallocation. Those that are stopped loop for long.
+FINDINGS = {
+    "dense_keras3": {"optimizer_state"},
+    "dense_tf_keras": {"optimizer_state"},
+    "sparse_embeddings": {"optimizer_state", "stopped_early"},
+    "attention": {"attention_quadratic"},
+    "eager_loop": {"stopped_early"},
+    "conv_net": {"batch_norm_unfused"},
+    "resnet50": {"batch_norm_unfused"},
+    "recurrent": set(),
+    "recurrent_loop": set(),
+    "mixed_precision": set(),
+    "dense_xla": {"autotuning"},
+}
+# Both of these would move the findings: the order of ops, and whether NVIDIA's cuDNN is installed.
+ALWAYS_ALIKE = ONE_OP_AT_A_TIME | {"TFMEM_CUDNN_DIR": os.devnull}
 
 
 @pytest.fixture
 def run(once):
-    def run_script(name, *arguments, flags=(), attempt=0):
-        return once("run", *flags, SCRIPTS / f"{name}.py", *arguments, attempt=attempt)["runs"][0]
+    def run_script(name, *arguments, flags=(), env=None):
+        return once("run", *flags, SCRIPTS / f"{name}.py", *arguments, env=env)["runs"][0]
 
     return run_script
 
 
-def assert_healthy(result):
+def run_healthy(run, script):
+    result = run(script, env=ALWAYS_ALIKE)
     [device] = result["devices"]
-    assert result["outcome"] == "ok"
+    assert result["verdict"] == ("unknown" if "stopped_early" in FINDINGS[script] else "fits")
     assert result["script"]["steps"] > 0
-    endless = any(name in result["workload"]["model"] for name in ("sparse_", "eager_loop"))
-    assert result["script"]["complete"] or endless
-    flagged = set() if result["script"]["complete"] else {"stopped_early"}
-    if any(name in result["workload"]["model"] for name in ("conv_net", "resnet50")):
-        flagged.add("batch_norm_unfused")  # as both are on Keras 3, without XLA
-    low, high = device["peak_range_bytes"]
-    if "batch_norm_unfused" in flagged and (high or 0) > 1.1 * low + 32 * MIB:
-        flagged.add("autotuning")
-    assert set(finding_ids(result)) - HEALTHY == flagged
+    assert set(finding_ids(result)) == {"greedy_preallocation", *FINDINGS[script]}
     assert sum(device["peak"].values()) == device["peak_bytes"]
     assert device["peak"]["weights"] > 0
+    return result
 
 
 @pytest.mark.parametrize(
@@ -39,20 +50,15 @@ def assert_healthy(result):
     ["dense_keras3", "sparse_embeddings", *slow("dense_tf_keras", "attention", "eager_loop")],
 )
 def test_a_script_asks_for_what_it_does_with_real_arithmetic(run, script):
-    simulated = run(script)
-    assert_healthy(simulated)
-    assert simulated["script"]["steps"] >= 32
-    # The CPU's own peak moves with the order of its ops. Every order has to be within what the
-    # report says of that, and some order within a tenth.
+    """With its ops in one order, it is within a tenth. In any other, the report gives the bound."""
+    simulated, on_cpu = run_healthy(run, script), ["--device=cpu", "--steps=3"]
+    batches_a_step = 2 if script == "dense_tf_keras" else 1  # by steps_per_execution
+    assert simulated["script"]["steps"] * batches_a_step >= 32
+    in_order, in_any_order = (run(script, flags=on_cpu, env=env) for env in (ALWAYS_ALIKE, None))
+    assert in_order["script"]["steps"] == in_any_order["script"]["steps"] == 3
+    assert requested_peak(simulated) == pytest.approx(requested_peak(in_order), rel=0.1)
+    assert 0.9 < requested_peak(in_any_order) / requested_peak(simulated) < 1.5
     assert "by up to half" in flowing(str(tfmem.load(simulated["capture_dir"])))
-    for attempt in range(6):
-        real = run(script, flags=["--device=cpu", "--steps=3"], attempt=attempt)
-        assert real["script"]["steps"] >= 3
-        assert 0.9 < requested_peak(real) / requested_peak(simulated) < 1.5
-        if requested_peak(simulated) == pytest.approx(requested_peak(real), rel=0.1):
-            break
-    else:
-        pytest.fail("No run on the CPU was within a tenth of the simulated card.")
     [device] = simulated["devices"]
     assert device["peak"]["optimizer"] > 0
     if script != "sparse_embeddings":  # whose peak may come after the backward pass
@@ -65,9 +71,7 @@ def test_a_script_asks_for_what_it_does_with_real_arithmetic(run, script):
     ["conv_net", "recurrent", *slow("dense_xla", "mixed_precision", "recurrent_loop", "resnet50")],
 )
 def test_the_simulated_card_holds_it(run, script):
-    result = run(script)
-    assert_healthy(result)
-    assert result["devices"][0]["peak"]["activations"] > 0
+    assert run_healthy(run, script)["devices"][0]["peak"]["activations"] > 0
 
 
 def test_each_of_two_cards_holds_its_own_replica(run):
@@ -114,10 +118,10 @@ def test_planted_faults_are_found(run):
     assert "leak" in texts
 
 
-@pytest.mark.slow
 def test_retracing_is_found(run):
     [text] = [f["text"] for f in run("leaky", "retrace")["findings"] if f["id"] == "retracing"]
-    assert text.startswith("train_step was traced 8 times")
+    # A new rate at every fourth of its 34 steps, and a new shape at the short batch that ends them.
+    assert text.startswith("train_step was traced 10 times")
 
 
 def test_the_repaired_loop_is_clean(run):

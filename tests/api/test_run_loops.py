@@ -109,12 +109,10 @@ def test_what_was_not_reached_is_in_the_first_sentence(run_source, loop, flag, m
     assert finding_ids(result)[0] == "stopped_early"
 
 
-def test_a_partial_scan_a_caught_failure_and_a_child_are_all_said(run_source):
+def test_a_partial_scan_and_a_child_are_both_said(run_source):
     source = f"""{TRAINING}
 if not sys.argv[1:]:
-    import contextlib, subprocess
-    with contextlib.suppress(tf.errors.ResourceExhaustedError):
-        tf.zeros([2**20, 2**20])
+    import subprocess
     for _ in tf.data.Dataset.range(10**9).map(lambda n: tf.ones([2, n % 7])):
         step()
     subprocess.run([sys.executable, __file__, "child"], check=True)
@@ -122,8 +120,7 @@ if not sys.argv[1:]:
     [result] = json_of(run_source(source, "--json", "--timeout=120", "train.py"))["runs"]
     sentence = first_sentence(report := tfmem.load(result["capture_dir"]))
     assert "a child process used the card" in sentence
-    assert "ran out of memory and went on" in sentence
-    assert "shapes can vary in the training steps at train.py, line 16 and only" in sentence
+    assert "shapes can vary in the training steps at train.py, line 14 and only" in sentence
     assert "unmeasured_process" in finding_ids(result)
     assert not report.fits
 

@@ -63,7 +63,7 @@ def process_by_the_callback(folder, configured):
     import keras
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    from tfmem.worker.values import eager
+    from tfmem.worker.backends.tensorflow.values import eager
 
     eager.install()
     if configured:

@@ -57,7 +57,7 @@ def test_without_a_count_the_figures_are_unknown(on_card):
 def fit_with_callback(library, folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    from tfmem.worker.values import eager
+    from tfmem.worker.backends.tensorflow.values import eager
 
     eager.install()
     tfmem.configure(memory_limit=1024)

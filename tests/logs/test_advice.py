@@ -9,6 +9,9 @@ import traceback
 from typing import NamedTuple
 
 import pytest
+from support import commands_in
+
+from tfmem.device.cards import CATALOGUE
 
 IMPORTS = "import numpy as np, tensorflow as tf, keras, tf_keras\n"
 
@@ -95,7 +98,7 @@ PROGRAMS = {
 
 def fits(source, log):
     from tfmem.simulator.environment import driver
-    from tfmem.worker.values import eager
+    from tfmem.worker.backends.tensorflow.values import eager
 
     linecache.cache["train.py"] = (0, None, source.splitlines(keepends=True), "train.py")
     with log.open("w") as file:
@@ -121,6 +124,8 @@ def test_the_first_advice_makes_it_fit(on_card, in_process, tmp_path, kind):
     assert found["stage"] == stage
     assert len(steps) <= 3
     assert re.search(r"`tfmem (plan|run) --card=\S+ .*train\.py`$", check)
+    [(_, given)] = commands_in(check)
+    assert given["card"] in CATALOGUE
     code = textwrap.dedent(re.search("`([^`]+)`$", steps[0])[1])
     mended = {
         "instead": f"{setup}{code}",

@@ -129,8 +129,8 @@ def after_updates(name, shared=False):
     import tf_keras
 
     from tfmem.remedies import LeanAdafactor
+    from tfmem.worker.backends.tensorflow.graph_notes import total_bytes
     from tfmem.worker.models.shared_updates import share_updates
-    from tfmem.worker.models.subject import total_bytes
 
     random = np.random.default_rng(0)
     shapes = [(40, 30), (40, 30), (30,), (2, 6, 5)]

@@ -4,7 +4,7 @@
 def scalar_results():
     import tensorflow as tf
 
-    from tfmem.worker.values import eager
+    from tfmem.worker.backends.tensorflow.values import eager
 
     eager.install()
     results = []

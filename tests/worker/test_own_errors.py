@@ -68,17 +68,40 @@ def test_a_name_that_keras_has_lost(after_import, module, name, line):
     assert "MiB" not in finished.stdout
 
 
-def test_an_error_in_a_patch_outlasts_a_scripts_bare_except(after_import):
-    module = "tfmem.worker.tensorflow_backend"
-    finished = after_import(module, "del m.maker_of_variable", "run", "train.py")
+def test_a_name_that_keras_has_lost_does_not_cost_a_real_run(after_import):
+    line = ("run", "--json", "--device=cpu", "train.py")
+    finished = after_import("keras.src.layers.layer", "del m.Layer.stateless_call", *line)
+    [reason] = json_of(finished)["runs"][0]["verdict_reasons"]
+    assert reason["id"] == "hook_failed"
+    assert "stateless_call" in reason["text"]
+    assert "swallowed" not in finished.stderr
+
+
+def test_an_error_in_a_hook_is_logged_and_the_script_never_sees_it(after_import):
+    module = "tfmem.worker.backends.tensorflow.backend"
+    finished = after_import(module, "del m.maker_of_variable", "run", "--json", "train.py")
+    [result] = json_of(finished)["runs"]
+    [reason] = result["verdict_reasons"]
+    assert (result["verdict"], reason["id"]) == ("unknown", "hook_failed")
+    assert "NameError" in reason["text"]
+    assert "in _on_variable" in Path(result["capture_dir"], "worker.log").read_text()
+    assert "swallowed" not in finished.stderr
+
+
+def test_an_error_in_a_safeguard_ends_the_run_and_outlasts_a_bare_except(after_import, tmp_path):
+    source = SWALLOWS_EVERYTHING.replace("except:", '    tf.io.gfile.makedirs("made")\nexcept:')
+    (tmp_path / "writes.py").write_text(f"import tensorflow as tf{source}")
+    finished = after_import(
+        "tfmem.worker.script.remote_writes", "del m._REMOTE", "run", "writes.py"
+    )
     log = assert_tfmems_problem(finished.returncode, finished.stderr, "NameError")
-    assert "in _on_variable" in log
+    assert "in _refuse_remote" in log
     assert finished.stdout == "swallowed\n"
 
 
 def test_an_error_between_the_steps_of_a_plan(after_import):
     line = ("plan", *TINY_ALBERT, "--mode=infer", "--nocache")
-    finished = after_import("tfmem.worker.trials", "m.time = None", *line)
+    finished = after_import("tfmem.worker.models.trials", "m.time = None", *line)
     assert "trials.py" in assert_tfmems_problem(finished.returncode, finished.stderr, "NoneType")
 
 

@@ -8,7 +8,15 @@ import sys
 import textwrap
 
 import pytest
-from support import assert_refused, finding_ids, flowing, requested_peak, slow, tfmem_command
+from support import (
+    ONE_OP_AT_A_TIME,
+    assert_refused,
+    finding_ids,
+    flowing,
+    requested_peak,
+    slow,
+    tfmem_command,
+)
 
 import tfmem
 
@@ -34,19 +42,19 @@ VIT = {
 
 @pytest.fixture
 def measure(once, hub):
-    return lambda *flags, attempt=0: once("diagnose", *flags, env=hub, attempt=attempt)["runs"][0]
+    def run(*flags, env=ONE_OP_AT_A_TIME):
+        return once("diagnose", *flags, env=hub | env)["runs"][0]
+
+    return run
 
 
 def assert_as_on_the_cpu(measure, *flags):
-    """The CPU's own peak moves with the order of its ops, so it has a few runs to come near."""
-    card = measure(*flags, "--noxla", "--device=simulated")
-    for attempt in range(6):
-        real = measure(*flags, "--noxla", "--device=cpu", attempt=attempt)
-        assert 0.9 < requested_peak(real) / requested_peak(card) < 1.5
-        if requested_peak(card) == pytest.approx(requested_peak(real), rel=0.05):
-            break
-    else:
-        pytest.fail("No run on the CPU was within 5% of the simulated card.")
+    """With its ops in one order, it is within 5%. In any other, the report gives the bound."""
+    card, real = (measure(*flags, "--noxla", f"--device={each}") for each in ("simulated", "cpu"))
+    assert requested_peak(card) == pytest.approx(requested_peak(real), rel=0.05)
+    in_any_order = measure(*flags, "--noxla", "--device=cpu", env={})
+    assert 0.9 < requested_peak(in_any_order) / requested_peak(card) < 1.5
+    assert "by up to half" in flowing(str(tfmem.load(card["capture_dir"])))
     [device] = card["devices"]
     assert device["peak"]["unattributed"] < 0.02 * device["peak_bytes"]
     assert "unreliable_simulation" not in finding_ids(card)
@@ -85,7 +93,8 @@ def test_generation_shows_the_cache_and_the_prompts_logits(measure):
     run = measure(*LLAMA, "--mode=generate", "--batch_size=3", "--seq_length=200")
     [device] = run["devices"]
     assert device["kv_cache_bytes"] == 2 * LAYERS * KV_HEADS * (HIDDEN // HEADS) * 3 * 200 * 4
-    assert ("kv_cache_copies" in finding_ids(run)) == (device["kv_cache_copies"] >= 1.25)
+    assert device["kv_cache_copies"] >= 1.25
+    assert "kv_cache_copies" in finding_ids(run)
     assert device["kv_cache_copies"] * device["kv_cache_bytes"] <= device["peak_bytes"]
     text = str(tfmem.load(run["capture_dir"]))
     assert "KV cache" in text
@@ -102,12 +111,21 @@ def test_the_longest_context_fits_and_a_longer_one_does_not(once, hub):
         once("diagnose", *line, status=status, env=hub)
 
 
-@pytest.mark.slow
+def test_the_longest_context_can_be_the_models_own(once, hub):
+    model = (LLAMA[0], f"{LLAMA[1]},num_hidden_layers=1,max_position_embeddings=48")
+    flags = ("--mode=generate", "--seq_length=48", "--noxla", "--card=t4", "--memory_limit=64")
+    [row] = once("plan", *model, *flags, env=hub)["plans"]
+    assert (row["max_length"], row["max_length_batch"]) == (48, 1)
+    # Without XLA, its loop ends on a token that the simulated card does not compute.
+    assert [reason["id"] for reason in row["verdict_reasons"]] == ["uncomputed_values"]
+
+
 def test_lora_and_its_kin_are_remedies(once, hub):
     flags = ("--card=2GiB@8.0", "--only_remedies=lora,bfloat16", "--noxla")
     plan = once("plan", *LLAMA, *flags, env=hub)
     found = {each["id"]: each for each in plan["remedies"]}
     assert found["bfloat16"]["max_batch"] > plan["plans"][0]["max_batch"]
+    assert found["lora"]["peak_bytes"] < plan["plans"][0]["asked_peak_bytes"]
     assert "enable_lora" in found["lora"]["code"]
 
 

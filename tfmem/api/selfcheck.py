@@ -89,7 +89,9 @@ def load_readings(path: Path) -> list[Reading]:
         readings = msgspec.json.decode(text, type=list[Reading])
         if readings and all(_is_sound(*each) for each in readings):
             return readings
-    raise UsageError(f"{path} is damaged, or is not from `tfmem selfcheck --save`. Save it again.")
+    raise UsageError(
+        f"{path} is damaged, or is not from `tfmem selfcheck --save=FILE`. Save it again."
+    )
 
 
 def _is_sound(name: str, capture: Capture) -> bool:

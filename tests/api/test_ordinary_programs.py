@@ -1,0 +1,71 @@
+"""Programs drawn from Keras's API end under `run` as they do under plain Python."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, json_of, tfmem_command
+
+PROGRAMS = ROOT / "tests/programs"
+GROUPS = ("inputs", "options", "callbacks", "models", "companions")
+SIMULATED, CPU = "--card=t4", "--device=cpu"
+MORE = [
+    *(("tensorflow", group, [CPU]) for group in ("options", "callbacks", "companions")),
+    *(("tf_keras", group, [SIMULATED, CPU]) for group in ("callbacks", "models")),
+    *(("tf_keras", group, [CPU]) for group in ("inputs", "options")),
+]
+
+
+def endings(output):
+    return dict(re.findall(r"^ENDED (\w+) (.*)$", output, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "devices"),
+    [
+        *(("tensorflow", group, [SIMULATED, CPU]) for group in ("inputs", "models")),
+        *(("tensorflow", group, [SIMULATED]) for group in ("options", "callbacks", "companions")),
+        *(("jax", group, [SIMULATED]) for group in GROUPS),
+        *(("tf_keras", group, [SIMULATED]) for group in ("inputs", "options")),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(each[2:] for each in value),
+)
+def test_each_ends_the_same_way(request, tmp_path, kind, group, devices):
+    extras = ["with_jax"] * (kind == "jax" or group == "companions")
+    extras += ["companions"] * (group == "companions")
+    paths = (request.getfixturevalue(each).get("PYTHONPATH") for each in extras)
+    env = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)) or os.getenv("PYTHONPATH", ""),
+        "KERAS_BACKEND": "jax" if kind == "jax" else "tensorflow",
+        "TMPDIR": str(tmp_path),
+        "no_proxy": "127.0.0.1",
+    }
+    line = [str(PROGRAMS / "table.py"), "tf_keras" if kind == "tf_keras" else "keras", group]
+    plain = subprocess.run(
+        [sys.executable, *line], env=os.environ | env, capture_output=True, text=True, check=True
+    )
+    expected = endings(plain.stdout)
+    assert expected
+    assert {name: end for name, end in expected.items() if "raised" in end} == {}, plain.stderr
+    for device in devices:
+        finished = tfmem_command("run", "--json", device, *line, env=env, cwd=tmp_path)
+        [result] = json_of(finished)["runs"]
+        assert endings(finished.stderr) == expected, device
+        assert (result["verdict"], result["verdict_reasons"]) == ("fits", []), device
+        is_shortened = any(phase["shortened"] for phase in result["script"]["phases"])
+        assert is_shortened == (device == SIMULATED)
+
+
+def stock_callbacks():
+    import keras
+
+    return [name for name in dir(keras.callbacks) if name[0].isupper()]
+
+
+def test_the_table_has_every_callback_that_keras_has(on_card):
+    source = "".join(path.read_text() for path in PROGRAMS.glob("*.py"))
+    unused = [name for name in on_card(stock_callbacks, count=0) if f".{name}" not in source]
+    assert unused == []

@@ -1,0 +1,1 @@
+import injector  # noqa: F401
