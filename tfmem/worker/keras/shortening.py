@@ -1,11 +1,10 @@
 """Giving `fit` a few epochs, and each call of Keras's a few of its own batches, on any backend."""
 
 import functools
-import inspect
 import math
 import threading
 import weakref
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,14 +15,13 @@ from tfmem.capture.scripts import ScriptPhase
 from tfmem.keras_arguments import flatten
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Batches, Predictions, Watcher
+from tfmem.worker.keras import callbacks, results
 from tfmem.worker.patches import patch
-from tfmem.worker.script import source_code
 from tfmem.worker.script.batches import Picks, scan
 from tfmem.worker.script.environment import in_cluster
 from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.shortening import Shortening
 from tfmem.worker.script.source_code import Branch
-from tfmem.worker.stack import is_users
 
 _LEAST_EPOCHS = 2
 _EPOCHS_FOR_CALLBACKS = 20  # which may log, save or keep something at each
@@ -129,9 +127,9 @@ class KerasShortening:
         if loop.error:
             call.fail(loop.error)
         if loop.was_cut:
-            _pad_history(result, loop.epochs)
+            results.pad_history(result, loop.epochs)
         if validations:
-            _drop_validations(result, validations)
+            results.drop_validations(result, validations)
         if loop.pad and not (loop.predictions and loop.predictions.are_joined):
             call.result = loop.pad(result)  # which stands even if the hook fails from here on
         if phase.shortened and loop.branches:
@@ -146,9 +144,11 @@ class KerasShortening:
         first, end = given.get("initial_epoch", 0), given.get("epochs", 1)
         if not all(hasattr(each, "__index__") for each in (first, end)):
             return None  # which Keras will refuse
-        callbacks = given.get("callbacks")
-        loop.callbacks = list(filter(None, flatten(getattr(callbacks, "callbacks", callbacks))))
-        loop.branches = [branch for each in loop.callbacks for branch in _branches_of(each)]
+        listed = given.get("callbacks")
+        loop.callbacks = list(filter(None, flatten(getattr(listed, "callbacks", listed))))
+        loop.branches = [
+            branch for each in loop.callbacks for branch in callbacks.branches_of(each)
+        ]
         loop.epochs, self._fits = end - first, self._fits + 1
         least = _EPOCHS_FOR_CALLBACKS if loop.callbacks else _LEAST_EPOCHS
         loop.least_epochs = max(min(loop.epochs, least), 1)
@@ -170,7 +170,7 @@ class KerasShortening:
         used = loop.shortening.limit.used
         is_wanted = (
             (loop.epochs_run < loop.least_epochs and used < 0.5)
-            or any("{epoch" in str(getattr(each, "filepath", "")) for each in loop.callbacks)
+            or any(map(callbacks.saves_each_epoch, loop.callbacks))
             or loop.shortening.watch.waiting(loop.branches)
         )
         if in_cluster() or not is_wanted or used > 0.9:
@@ -215,7 +215,10 @@ class KerasShortening:
         is_short = whole <= length
         if trains:
             loop.epoch_steps = int(min(whole, length))
-            _adjust_callbacks(loop, whole * epochs)
+            certain = max(loop.least_steps, _LEAST_EPOCHS * loop.epoch_steps)
+            certain = min(certain, epochs * loop.epoch_steps)
+            for callback in loop.callbacks:
+                callbacks.adjust(callback, certain, whole * epochs, loop.undo)
         if epochs < 1 or (predicts and not _PREDICTIONS_RUN_WHOLE < whole <= (count or 0)):
             return adapter, steps
         if is_short and not (asked and epochs > _LEAST_EPOCHS):
@@ -236,7 +239,9 @@ class KerasShortening:
             loop.shapes = picks.shapes if is_first else loop.shapes
             if predicts:
                 loop.skipped_batches = int(whole) - len(picked)
-                loop.pad = functools.partial(_pad_predictions, source, picked, loop.skipped_batches)
+                loop.pad = functools.partial(
+                    results.pad_predictions, source, picked, loop.skipped_batches
+                )
         cut.shortened = True
         loop.shortening.bounded_calls.add(loop)
         if is_first:
@@ -280,55 +285,3 @@ def _one_epoch(adapter: Any, source: Batches) -> Generator[Any, None, None]:
         yield from source
     finally:
         adapter.on_epoch_end()
-
-
-def _adjust_callbacks(loop: _Loop, whole_steps: float) -> None:
-    """Has Keras's own callbacks act on the steps that will be run as they would on all of them."""
-    steps = max(loop.least_steps, _LEAST_EPOCHS * loop.epoch_steps)
-    steps = min(steps, loop.epochs * loop.epoch_steps)
-    for callback in loop.callbacks:
-        changes: dict[str, float] = {}
-        every = getattr(callback, "save_freq", None)
-        if isinstance(every, int) and 0 < steps < every <= whole_steps:
-            changes["save_freq"] = steps
-        if any(kind.__name__ == "EarlyStopping" for kind in type(callback).__mro__):
-            changes["patience"] = math.inf  # as a loss that is never computed never improves
-        for name in filter(vars(callback).__contains__, changes):
-            loop.undo.callback(setattr, callback, name, getattr(callback, name))
-            setattr(callback, name, changes[name])
-
-
-def _branches_of(callback: Any) -> Iterator[Branch]:
-    for name in (each for each in dir(callback) if each.startswith("on_")):
-        code = getattr(inspect.unwrap(getattr(callback, name)), "__code__", None)
-        if code and is_users(file := code.co_filename):
-            function = source_code.function_at(file, code.co_firstlineno)
-            taken = [each for each in code.co_varnames[: code.co_argcount] if each != "self"]
-            counter = taken[:1] if "epoch" in name or "batch" in name else []
-            yield from source_code.counted_branches(file, filter(None, [function]), counter)
-
-
-def _pad_predictions(source: Batches, picked: list[Any], skipped: int, result: Any) -> Any:
-    import numpy as np  # only now, as a script may set variables that it reads on import
-
-    elements = [sum(count for count, _ in source.sizes(batch)[:1]) for batch in picked]
-
-    def padded(output: Any) -> Any:
-        rows = len(output) * elements[0] * skipped // sum(elements)
-        return np.concatenate([output, np.zeros((rows, *output.shape[1:]), output.dtype)])
-
-    return source.map_arrays(padded, result)
-
-
-def _pad_history(history: Any, epochs: int) -> None:
-    """Gives each skipped epoch an entry, as scripts plot the history and go on from its end."""
-    for values in history.history.values():
-        values += values[-1:] * (epochs - len(values))
-    while 0 < len(history.epoch) < epochs:
-        history.epoch.append(history.epoch[-1] + 1)
-
-
-def _drop_validations(history: Any, wanted: set[int]) -> None:
-    """Leaves entries for only as many validations as the script had asked for."""
-    for name in [each for each in history.history if each.startswith("val_")]:
-        del history.history[name][len(wanted.intersection(history.epoch)) :]
