@@ -239,6 +239,25 @@ def test_the_batch_flag_is_the_whole_batch_of_a_script_that_accumulates(run_sour
     assert result["script"]["steps"] == 64 // (32 // 4)
 
 
+def test_the_batch_flag_reaches_a_fit_that_runs_beside_another(run_source):
+    source = """
+        import threading, keras, numpy as np
+        both = threading.Barrier(2)
+        def fit():
+            model = keras.Sequential([keras.Input([8]), keras.layers.Dense(8)])
+            model.compile("sgd", "mse", jit_compile=False)
+            waits = keras.callbacks.LambdaCallback(on_train_begin=lambda _: both.wait())
+            history = model.fit(np.ones((64, 8)), np.ones((64, 8)), 8, 1, 0, [waits])
+            assert history.params["steps"] == 2
+        (other := threading.Thread(target=fit)).start()
+        while not both.n_waiting:
+            pass
+        fit()
+    """
+    [result] = json_of(run_source(source, "--json", "--batch_size=32", "train.py"))["runs"]
+    assert result["verdict"] == "fits"
+
+
 def test_a_flag_that_changes_nothing_is_refused(run_source):
     finished = run_source("import tensorflow as tf\ntf.zeros(9)", "--batch_size=8", "train.py")
     assert_refused(finished.returncode, finished.stderr, "no batch size to vary", "{batch}")

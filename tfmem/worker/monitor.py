@@ -92,6 +92,10 @@ class Monitor:
     def is_in_keras_call(self) -> bool:
         return bool(self._phases.calls)
 
+    @property
+    def is_own_thread_in_keras_call(self) -> bool:
+        return self._phases.is_in_call
+
     def live_bytes(self) -> int | None:
         return self._figures()[0] if self.is_measuring else None
 

@@ -62,7 +62,7 @@ class KerasCalls:
         monitor = self._monitor_of(model := call.get(0, "self"))
         if given is None or monitor is None or monitor.watcher.is_tracing():
             return call()
-        if not monitor.is_in_keras_call:
+        if not monitor.is_own_thread_in_keras_call:
             given = self._switches.before_call(kind, model, given, monitor)
         untraced = getattr(model, _FUNCTIONS[kind], None) is None
         kind = "validation" if given.get("_use_cached_eval_dataset") else kind

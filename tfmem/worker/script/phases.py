@@ -84,6 +84,11 @@ class Phases:
             self._on_new()
         self._latest = place
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether this thread is, and not only another."""
+        return threading.get_ident() in self._threads
+
     def current(self) -> ScriptPhase:
         return self.calls[-1] if self.calls else self.loop_at(place_of_loop())
 
