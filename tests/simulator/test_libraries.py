@@ -24,7 +24,9 @@ def test_a_call_that_is_not_modelled_is_named_and_the_log_is_kept(run_source):
         ctypes.CDLL("libtensorflow_framework.so.2").cuGraphCreate(None, 0)
     """
     finished = run_source(source)
-    assert_refused(finished.returncode, finished.stderr, "does not model cuGraphCreate")
+    assert_refused(
+        finished.returncode, finished.stderr, "does not model cuGraphCreate", "--device=cpu"
+    )
     assert "Created device" in Path(finished.stderr.split()[-1]).read_text()
 
 

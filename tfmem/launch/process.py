@@ -139,8 +139,7 @@ class Worker:
         if status == -signal.SIGABRT and (check := _OVERFLOW.search(last_words)):
             return OverflowCrashError(self._doing, check[0], status)
         if status == _DRIVER_STOPPED and (reason := _DRIVERS_REASON.search(last_words)):
-            fix = ". Measure it with --device=cpu" if "does not model" in reason[1] else ""
-            return DriverStopError(self._doing, reason[1] + fix, status)
+            return DriverStopError(self._doing, reason[1], status)
         return CrashError(self._doing, _describe_exit(status, self._timeout), status)
 
     def _error_of(self, refusal: Refusal) -> Exception:

@@ -6,11 +6,11 @@ from tfmem.capture.records import Capture, Device
 from tfmem.capture.verdicts import Verdict
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.render.script_wording import how_it_ended, where_it_peaks
+from tfmem.simulator.environment import RECURRENT
 from tfmem.text import join_words
 from tfmem.units import MIB, format_count, format_mib, format_size
 
 SOURCES = {"gpu": "measured", "simulated": "simulated", "cpu": "measured on the CPU"}
-_RECURRENT = "cuDNN's recurrent layers"
 _MODES = {"train": "training", "generate": "generation"}
 _PHASES = {
     "load": "loading",
@@ -235,9 +235,9 @@ def caveats(capture: Capture, device: Device) -> list[str]:
         notes.append("JAX's pool is 75% of the card; XLA_PYTHON_CLIENT_MEM_FRACTION changes that.")
     if capture.workspace_assumed:
         notes.append("cuDNN's workspace is assumed to be 0, and a real one can add gigabytes.")
-    if _RECURRENT in capture.other_workspaces:
-        notes.append(f"What {_RECURRENT} keep and work in is assumed, from their sizes.")
-    if others := [name for name in capture.other_workspaces if name != _RECURRENT]:
+    if RECURRENT in capture.other_workspaces:
+        notes.append(f"What {RECURRENT} keep and work in is assumed, from their sizes.")
+    if others := [name for name in capture.other_workspaces if name != RECURRENT]:
         notes.append(
             f"The workspace of {join_words(others)} is assumed to be about its input's size."
         )

@@ -15,6 +15,7 @@ from tfmem.errors import TfmemError
 from tfmem.files import plain_temporary_root
 from tfmem.simulator.libraries import DRIVER, nvidia_file
 
+RECURRENT = "cuDNN's recurrent layers"  # among the assumed workspaces of a capture
 MOST_CARDS = 16
 
 _PREFIX = "TFMEM_SIM_"
@@ -147,5 +148,5 @@ def driver() -> ctypes.CDLL:
 def assumed_workspaces() -> list[str]:
     """The libraries that were asked for the size of a workspace, which the driver assumes."""
     asked = driver().tfmemAssumedWorkspaces()
-    names = ("cuDNN", "cuFFT", "cuSOLVER", "cuSPARSE", "cuDNN's recurrent layers")
+    names = ("cuDNN", "cuFFT", "cuSOLVER", "cuSPARSE", RECURRENT)
     return [name for bit, name in enumerate(names) if asked >> bit & 1]

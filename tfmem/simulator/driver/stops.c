@@ -28,8 +28,11 @@ static char *explain_missing(void)
         strncmp(error, own.dli_fname, (size_t)(name - error)))
         return error;
     name += strlen(missing);
-    if (strncmp(name, "nvml", 4)) /* those only ask about links, and are done without */
-        stop("the simulated card does not model ", name);
+    if (strncmp(name, "nvml", 4)) { /* those only ask about links, and are done without */
+        char detail[256];
+        snprintf(detail, sizeof detail, "%.200s. Measure it with --device=cpu", name);
+        stop("the simulated card does not model ", detail);
+    }
     return error;
 }
 
