@@ -58,6 +58,20 @@ def test_the_search_finds_the_boundary(fixed, sample, fragmented, most, first, o
     assert len(tried) == len(set(tried)) < 45
 
 
+@pytest.mark.parametrize("limit", [3_000, 6_000, 12_000, 30_000])
+def test_a_need_that_grows_with_the_square_is_found_in_few_trials(limit):
+    """As with a context's length. A line through small trials then aims far too high."""
+    fixed, room = 2 * GIB, 20 * GIB
+
+    def run(length):
+        need = fixed + (room - fixed) * length**2 // limit**2
+        return Trial(Verdict("fits"), [need]) if need <= room else OUT_OF_MEMORY
+
+    search = BatchSearch(run=run, fixed=fixed, room=room, most=131_072, within=0.01)
+    assert limit / 1.01 <= search.find(1024) <= limit
+    assert sum(not trial.holds for trial in search.tried.values()) <= 8  # each costs a process
+
+
 def test_the_line_leaves_out_batches_whose_peak_is_the_gradients():
     assert fit_line({1: 900, 50: 5500, 100: 10500}) == (500, 100)
     assert fit_line({1: 900}) is None

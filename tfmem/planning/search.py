@@ -17,6 +17,8 @@ from tfmem.units import MIB
 
 BOLDEST_LEAP = 64  # times the largest batch that has fitted
 
+_BOLDEST_BOUNDED_LEAP = 32  # where a leap that falls beyond the pool tells nothing of the need
+_LONGEST_STRIDE = 1 / 12  # of the batch that failed: past this the line was far out
 _PAST_REMATERIALISING = 2.2  # times the pool: short of this XLA holds the need down to the card
 # Of the estimate, for each trial of a sure batch. A smaller batch leaves room to try hungrier
 # algorithms, so the need can stay just above the pool for a long way.
@@ -114,7 +116,8 @@ class BatchSearch:
             return estimate
         high = below[-1]
         low = next((each for each in reversed(below) if each[0] <= high[0] * 0.75), below[0])
-        return min(self._crossing(low, high) or math.inf, high[0] * BOLDEST_LEAP)
+        leap = BOLDEST_LEAP if self.size else _BOLDEST_BOUNDED_LEAP
+        return min(self._crossing(low, high) or math.inf, high[0] * leap)
 
     def _crossing(self, low: tuple[int, int], high: tuple[int, int]) -> float | None:
         if high[1] - low[1] < MIB / 16:
@@ -155,6 +158,8 @@ class BatchSearch:
                 aims = [aim, self._above(aim)]
             # Near the limit, fragmentation decides and the line is no guide. Strides double away
             # from the estimate until they pass the answer, and then it is a bisection.
+            elif aim > middle and stride > _LONGEST_STRIDE and 0 < 2 * fits < fails:
+                aims = [math.isqrt(fits * fails), middle]
             elif aim > middle:
                 aims = [max(math.ceil(fails / (1 + stride * n)), middle) for n in (1, 3)]
                 stride *= 2 * at_once
