@@ -36,5 +36,16 @@ def first_array(data: Any) -> Any:
     return parts[0] if parts and all(map(_is_array, parts)) else None
 
 
+def leading_sizes(nest: Any) -> set[int]:
+    """The length of the first axis of each array, which for a batch is usually its size."""
+    shapes = (each.shape for each in flatten(nest) if hasattr(each, "shape"))
+    return {int(shape[0]) for shape in shapes if _is_known(shape)}
+
+
+def _is_known(shape: Any) -> bool:
+    has_axes = isinstance(shape, tuple) or getattr(shape, "rank", None)
+    return bool(has_axes and len(shape) and shape[0] is not None)
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and not hasattr(value, "on_epoch_end")

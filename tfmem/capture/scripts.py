@@ -51,6 +51,7 @@ class ScriptPhase(Struct, kw_only=True):
     eager: bool = False  # whether it called a Keras 3 model outside any tf.function
     compiled_shapes: int = 0  # of its batches, where XLA compiles its step
     host_bytes_a_compilation: int | None = None
+    batch_sizes: set[int] = field(default_factory=set)  # of what it first trained on, in a plan
 
     @property
     def name(self) -> str:

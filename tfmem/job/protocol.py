@@ -33,6 +33,7 @@ class Job(Struct, frozen=True, kw_only=True, tag=True):
     purpose: Literal["diagnosis", "trials", "script", "open"] = "diagnosis"
     unbounded: bool = False  # a simulated card keeps its size, but refuses no allocation
     quiet: bool = False  # a script's output goes to the log
+    is_trial: bool = False  # of a plan, which checks what batches a script trains on
     forks: bool = False  # the worker only loads TensorFlow, and runs each later job in a fork
 
 

@@ -58,7 +58,9 @@ class ScriptTrials:
     def run(self, job: Job, batch: int | None, unbounded: bool) -> tuple[Trial, Measurement | None]:
         assert isinstance(job.source, Script)
         script = replace(job.source, changes=replace(job.source.changes, batch_size=batch))
-        job = replace(job, source=script, unbounded=unbounded, quiet=True, kind="simulated")
+        job = replace(
+            job, source=script, unbounded=unbounded, quiet=True, is_trial=True, kind="simulated"
+        )
         with self._turns:
             if self._launcher.stopping.is_set():
                 raise KeyboardInterrupt

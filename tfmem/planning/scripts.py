@@ -17,6 +17,7 @@ from tfmem.planning.script_edits import edits_for
 from tfmem.planning.script_trials import ScriptTrials
 from tfmem.planning.search import BOLDEST_LEAP, BatchSearch, fit_line
 from tfmem.planning.subject import WITHIN, Trial, Wanted
+from tfmem.planning.varied_batches import VariedBatches
 from tfmem.units import format_size
 
 _FIRST_GUESS = 32
@@ -32,9 +33,13 @@ class ScriptSubject:
     def __init__(self, job: Job, trials: ScriptTrials) -> None:
         assert isinstance(job.source, Script)
         self.job, self._script, self._trials = job, job.source, trials
+        self._varied: VariedBatches | None = None  # while its own largest batch is sought
 
     def trial(self, batch: int, length: int = 0, unbounded: bool = False) -> Trial:
-        return self._trials.run(self.job, batch, unbounded)[0]
+        trial, measured = self._trials.run(self.job, batch, unbounded)
+        if self._varied and trial.holds and measured and measured.script:
+            self._varied.note(batch, measured.script)
+        return trial
 
     def on(self, target: Target) -> "ScriptSubject":
         return ScriptSubject(replace(self.job, target=target), self._trials)
@@ -52,10 +57,17 @@ class ScriptSubject:
         if rival:
             self._outdo(rival, search, search.need_at(asked or first))
         else:
+            self._varied = VariedBatches(self._script, self.job.workload.model, self._cards)
+            self._varied.note(first, self._facts)
             search.find()
+            if other := self._varied.batch_to_settle_it():
+                self.trial(other, unbounded=True)
             if asked and search.fits < asked < search.fails:
                 search.try_batches(asked)
         row = self._row(search, asked, is_rough=rival is not None)
+        if self._varied and (unvaried := self._varied.unvaried()):
+            kept = f"The batch of {unvaried[0]} stayed as the script has it."
+            row.reason = f"{row.reason} {kept}" if row.reason else kept
         if asked or wanted.compares:
             goal = asked or (None if self._script.takes_batch else first)
             # With no batch to reach, remedies are compared at one that does not fit as it is.
@@ -103,6 +115,10 @@ class ScriptSubject:
         # Another compiler lays memory out in another way, so it may come nearer to the pool.
         is_alike = rival.is_compiled == search.is_compiled and rival.model == self._title
         search.find(reach=rival.reach if is_alike else 1 - WITHIN / 2, rival=rival.max_batch)
+
+    @property
+    def _cards(self) -> int:
+        return len(self._measured.devices)
 
     @property
     def _title(self) -> str:

@@ -19,6 +19,7 @@ from tfmem.errors import NoDeviceError, TfmemError
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing, Job, Measurement, PhaseReading
 from tfmem.job.source import Script
+from tfmem.keras_arguments import leading_sizes
 from tfmem.text import plural
 from tfmem.units import MIB
 from tfmem.worker import uncomputed
@@ -172,6 +173,12 @@ class Monitor:
         self.session.end_phase(self.stretch, completed)
         if self.stretch != SETUP and self._phases.calls:
             self._in_calls.append((self.session.phases[-1], self.phase))
+
+    def trains_on(self, inputs: Any) -> None:
+        if self._job.is_trial and not self.is_in_keras_call:
+            phase = self.phase
+            if phase.kind != "training":  # which it is once it has taken a step
+                phase.batch_sizes |= leading_sizes(inputs)
 
     def step_failed(self, error: Exception) -> None:
         """Notes an op's failure that the step's size, or the simulation, may have caused."""

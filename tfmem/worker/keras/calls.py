@@ -19,6 +19,7 @@ from tfmem.worker.keras.layer_calls import LayerCall
 from tfmem.worker.keras.model_facts import describe_models
 from tfmem.worker.keras.shortening import KerasShortening
 from tfmem.worker.keras.switches import Switches
+from tfmem.worker.keras.training_data import with_first_batch_noted
 from tfmem.worker.monitor import Monitor
 from tfmem.worker.patches import patch
 from tfmem.worker.script.phases import place_of_call
@@ -45,6 +46,7 @@ class KerasCalls:
         """`monitors` are those that there are so far, and `monitor_of` gives that of a model."""
         assert isinstance(job.source, Script)
         self._facts, self._monitors, self._monitor_of = facts, monitors, monitor_of
+        self._is_trial = job.is_trial
         self._switches = Switches(job.source, facts, monitors)
         self._shortening = KerasShortening() if job.kind == "simulated" else None
         # These are weak, or a model's weights would never be freed.
@@ -70,6 +72,8 @@ class KerasCalls:
         with monitor.keras_call(kind, model, untraced) as phase:
             if kind == "fit":
                 self._before_fit(phase, model, monitor)
+            if kind == "fit" and self._is_trial and not phase.steps:
+                call.options = with_first_batch_noted(given, phase.batch_sizes.update)
             if self._shortening and monitor.shortening:
                 return self._shortening.run(call, phase, monitor.shortening, monitor.watcher)
             return call()

@@ -12,6 +12,7 @@ from tfmem.worker.patches import patch
 
 class LayerCall(NamedTuple):
     layer: Any
+    inputs: list[Any]
     is_symbolic: bool  # it only puts the layer in a functional model
     is_outermost: bool
     is_training: bool  # it was told to be, by a keyword
@@ -39,7 +40,7 @@ def _on_call(call: Call) -> Any:
     layer, depth = call.arguments[0], getattr(_thread, "depth", 0)
     inputs = flatten(call.arguments[1:2] or call.options)
     is_symbolic = any("KerasTensor" in type(each).__name__ for each in inputs)
-    told = LayerCall(layer, is_symbolic, not depth, call.options.get("training") is True)
+    told = LayerCall(layer, inputs, is_symbolic, not depth, call.options.get("training") is True)
     with ExitStack() as stack:
         for listener in _listeners:
             if around := listener(told):

@@ -41,6 +41,8 @@ class KerasSteps:
         call()
 
     def _on_batch(self, kind: str, call: Call) -> Any:
+        if kind == "train":
+            self._events.trains_on([call.arguments[1:], call.options])
         self._begin(kind)
         self._end(kind, results := call())
         return results

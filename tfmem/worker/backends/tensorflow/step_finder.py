@@ -123,6 +123,8 @@ class StepFinder:
             self._seen(thing)
         if outermost:
             self._count_trace(function, traces)
+            if _GRADIENT in does:
+                events.trains_on([call.arguments[1:], call.options])
             events.end_stretch(then=around)
             self._did(does)
         return result
@@ -137,7 +139,11 @@ class StepFinder:
 
     def _on_layer(self, call: LayerCall) -> AbstractContextManager[None] | None:
         self._seen(_LAYER)
-        if call.is_symbolic or not self.is_outermost() or self._events.stretch == "forward":
+        if call.is_symbolic or not self.is_outermost():
+            return None
+        if self._events.stretch == "forward":
+            if call.is_outermost:
+                self._events.trains_on(call.inputs)
             return None
         return self._inferring(call.layer)
 
