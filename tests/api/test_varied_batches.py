@@ -74,6 +74,7 @@ def check_of(small, *arguments, cards=1):
     ("small", "large", "arguments"),
     [
         pytest.param(trial([64], 1000), trial([64], 1000, 9000), [], id="only prediction grows"),
+        pytest.param(trial([64], 12288), trial([64], 14080, 19712), [], id="a batch in flight"),
         pytest.param(trial([], 1000), trial([], 1300, 9000), [], id="an iterator and a leftover"),
         pytest.param(trial([64], 1000), trial([64], 1010), ["{batch}"], id="an unused argument"),
     ],

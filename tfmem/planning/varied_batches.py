@@ -5,6 +5,7 @@ from tfmem.errors import UsageError
 from tfmem.job.source import Script
 
 _SAME_PEAK = 0.02
+_BATCH_IN_FLIGHT = 0.5  # of a small model's peak, which holds one batch more in some runs
 _LEFT_OVER = 0.1  # of another phase's growth, which can stay live during training
 
 
@@ -71,9 +72,13 @@ class VariedBatches:
             and phase.batch_sizes == old.batch_sizes
             and (phase.batch_sizes or has_grown)
             and large.training.samples not in phase.batch_sizes  # the data is the limit
-            and phase.peak_bytes - old.peak_bytes
-            <= max(_SAME_PEAK * old.peak_bytes, _LEFT_OVER * growth)
+            and phase.peak_bytes - old.peak_bytes <= max(_wandering(old), _LEFT_OVER * growth)
         ]
+
+
+def _wandering(phase: ScriptPhase) -> float:
+    """The growth that is put down to chance, which is more where the shapes say so too."""
+    return (_BATCH_IN_FLIGHT if phase.batch_sizes else _SAME_PEAK) * phase.peak_bytes
 
 
 def _training(facts: ScriptFacts) -> dict[str, ScriptPhase]:
