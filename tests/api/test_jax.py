@@ -40,7 +40,8 @@ def test_a_script_is_measured_whole_and_attributed(on_jax, tmp_path):
         model = keras.Model(inputs, keras.layers.Dense(512)(x))
         model.compile("adam", "mse")
         data = np.ones((70_000, 512), "float32")
-        history = model.fit(data, data, 2048, epochs=50, validation_split=0.1, verbose=0)
+        validation = {"validation_split": 0.1, "validation_batch_size": 1024}
+        history = model.fit(data, data, 2048, epochs=50, verbose=0, **validation)
         model.evaluate(data, data, 1024, verbose=0)
         model.save("model.keras")
         assert len(history.history["loss"]) == 50
