@@ -55,4 +55,5 @@ def main() -> None:
     page.write_text(write_page(figures, page.read_text()))
 
 
-main()
+if __name__ == "__main__":
+    main()
