@@ -1,0 +1,62 @@
+"""Usage: python -m benchmarks.shortening [--seed=0] [--count=20] FOLDER [NUMBER ...]
+
+Scores `tfmem run` on generated scripts, and prints the table of docs/verdict.md. Run it from the
+top of the repository, with the extra [jax]. The folder keeps each script, its run and the oracle's
+run, which is used again. Numbers pick single scripts. It exits 1 if any answer is wrong, or any
+script could not be judged. Twenty scripts take about ten minutes on two cores.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.shortening.comparison import Comparison, OracleError, compare
+from benchmarks.shortening.grammar import generate
+from tfmem.units import format_size
+
+_RESULTS = ("right", "wrong peak", "unknown", "false fits", "false does_not_fit", "no answer")
+
+
+def _line(each: Comparison) -> str:
+    script = each.script
+    traits = "; ".join(f"{trait}: {name}" for trait, name in script.traits.items())
+    sizes = f"{format_size(each.peak)} of {format_size(each.needed) if each.needed else 'too much'}"
+    return f"{script.name} {each.result}, {sizes}, {each.seconds:.0f} s, {script.backend}; {traits}"
+
+
+def _table(comparisons: list[Comparison]) -> str:
+    rows = [("Scripts", "Count", *(name.capitalize() for name in _RESULTS))]
+    rows.append(("---", *["--:"] * (len(_RESULTS) + 1)))
+    for name, group in {
+        "That fit": [each for each in comparisons if each.truly_fits],
+        "That do not": [each for each in comparisons if not each.truly_fits],
+    }.items():
+        counts = Counter(each.result for each in group)
+        rows.append((name, str(len(group)), *(str(counts[result]) for result in _RESULTS)))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("numbers", type=int, nargs="*")
+    given = parser.parse_args()
+    scripts = [generate(given.seed, number) for number in given.numbers or range(given.count)]
+    comparisons = []
+    with ThreadPoolExecutor(2) as pool:
+        for future in [pool.submit(compare, each, given.folder.absolute()) for each in scripts]:
+            try:
+                comparisons.append(future.result())
+                print(_line(comparisons[-1]), file=sys.stderr, flush=True)
+            except OracleError as error:
+                print(error, file=sys.stderr, flush=True)
+    print(_table(comparisons))
+    return int(sum(each.result in ("right", "unknown") for each in comparisons) < len(scripts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
