@@ -22,7 +22,9 @@ _RESULTS = ("right", "wrong peak", "unknown", "false fits", "false does_not_fit"
 def _line(each: Comparison) -> str:
     script = each.script
     traits = "; ".join(f"{trait}: {name}" for trait, name in script.traits.items())
-    sizes = f"{format_size(each.peak)} of {format_size(each.needed) if each.needed else 'too much'}"
+    needed = "out of memory" if each.needed is None else format_size(each.needed)
+    source = "measured on the CPU" if script.rests_on_values else "simulated"
+    sizes = f"shortened {format_size(each.peak)} (simulated), whole {needed} ({source})"
     return f"{script.name} {each.result}, {sizes}, {each.seconds:.0f} s, {script.backend}; {traits}"
 
 

@@ -24,7 +24,7 @@ class Comparison(NamedTuple):
     script: Script
     needed: int | None  # None if the oracle ran out of memory
     verdict: str
-    peak: int
+    peak: int | None  # None if the run gave no answer
     seconds: float
 
     @property
@@ -51,7 +51,8 @@ def compare(script: Script, root: Path) -> Comparison:
             (folder / name).write_text(text)
     needed, started = _needed(script, folder), time.monotonic()
     run = _run(folder / "run.json", script.backend, _CARD, _UNDER_THE_LIMIT)
-    verdict, peak = (run["verdict"], run["devices"][0]["peak_bytes"]) if run else ("no answer", 0)
+    verdict = run["verdict"] if run else "no answer"
+    peak = run["devices"][0]["peak_bytes"] if run else None
     return Comparison(script, needed, verdict, peak, time.monotonic() - started)
 
 
