@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from tfmem.analysis.attribution import Context, attribute
-from tfmem.traces.xplane import Event, Trace, find_traces, read_trace
+from tfmem.job.protocol import PhaseReading, Variable
+from tfmem.traces.xplane import Event, Span, Trace, find_traces, read_trace
 
 BATCH, INPUT, HIDDEN, OUTPUT = 4096, 64, 2048, 512
 
@@ -111,3 +112,17 @@ def test_a_tensor_that_was_replaced_between_two_parts_of_a_trace_stays_attribute
     at_another_address = (1, 512, 512), None, (2, 512, 1024), (1, 512, 1536)
     assert peak_across_a_gap(*with_less_slack) == {"op": 1024}
     assert peak_across_a_gap(*at_another_address) == {"op": 1536}
+
+
+def test_a_batch_that_was_replaced_between_two_parts_is_not_taken_for_a_variable():
+    """With its slack, the later batch is nearer in size to the variable than to the earlier."""
+    steps = [(1, 4096, 4096), (2, 2048, 2048), (3, 256, 256), (4, -3840, 2048), (5, 8192, 8192)]
+    lives = [4096, 6144, 8192, 4352, 12544]
+    events = [
+        Event(time, 0, size > 0, address, abs(size), asked, live, 0, None, "", False, 0, "")
+        for time, ((address, size, asked), live) in enumerate(zip(steps, lives, strict=True))
+    ]
+    trace = Trace(events={"bfc": events}, phases=[Span("setup", 0, 1)], resumed_at={2})
+    slot = Variable("adam/kernel", "optimizer", (1024,), "float32", 4096, "GPU:0", None)
+    found = attribute(trace, "bfc", Context([PhaseReading("setup", True, [0], [0], [slot], {})]))
+    assert sum(each.bytes for each in found.tensors if each.category == "optimizer") == 4096

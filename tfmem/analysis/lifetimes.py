@@ -95,14 +95,22 @@ class Lifetimes:
         return event.allocates or chunk.event.bytes != event.bytes
 
     def _end_moved(self, index: int) -> None:
-        """Ends a chunk whose place was taken, between two parts, by the one now being freed."""
+        """Ends a chunk whose place was taken, between two parts, by the one now being freed.
+
+        Sizes are compared as they were asked for, since slack can make a batch as large as a
+        weight. A variable lasts, so it is ended only if nothing else is as good a match.
+        """
         event = self._events[index]
         if sum(chunk.event.bytes for chunk in self._live.values()) <= event.live:
             return
-        earlier = {key: each for key, each in self._live.items() if each.first < self._resumed}
-        if earlier:
-            gaps = {key: (abs(c.event.bytes - event.bytes), -c.first) for key, c in earlier.items()}
-            self._end(self._live.pop(min(gaps, key=gaps.__getitem__)), index, -1)
+
+        def unlikeness(address: int) -> tuple[bool, int, bool, int]:
+            chunk = self._live[address]
+            gap, lasts = abs(chunk.event.requested - event.requested), bool(chunk.variable)
+            return lasts and gap > 0, gap, lasts, -chunk.first
+
+        if earlier := [key for key, each in self._live.items() if each.first < self._resumed]:
+            self._end(self._live.pop(min(earlier, key=unlikeness)), index, -1)
 
     def _end_excess(self, index: int) -> None:
         """Ends chunks, newest first and variables last, until no more is live than was counted.
