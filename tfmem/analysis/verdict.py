@@ -69,11 +69,20 @@ def _swaps_narrowly(device: Device) -> bool:
 
 
 def _misfits(evidence: Evidence) -> Iterator[Reason]:
-    if caught := evidence.script and evidence.script.failed_allocations:
+    script, room = evidence.script, evidence.room
+    growth = script.growth if script and room else None
+    if caught := script and script.failed_allocations:
         times = "" if caught == 1 else f" {caught:,} times"
         yield Reason("out_of_memory", f"it ran out of memory{times} and went on")
     elif evidence.misfit == "out_of_memory":
-        yield Reason("out_of_memory", "it ran out of memory")
+        when = f" at {growth.fills(0)}" if growth and not growth.carried_bytes else ""
+        yield Reason("out_of_memory", f"it ran out of memory{when}")
+    elif growth and room and growth.of and growth.peak_bytes + growth.carried_bytes > room:
+        yield Reason(
+            "will_run_out",
+            f"{growth}, and at this rate it runs out at {growth.fills(room)}",
+            "Stop the growth. If it levels off before then, raise --timeout to see that it does.",
+        )
     if evidence.misfit == "failed":
         yield Reason("too_large_for_an_op", "it is too large for an op, on any card")
 
@@ -147,7 +156,17 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
             "Raise --timeout to look at more, or pad the batches to one shape.",
         )
     rates = [leak.bytes_per_step for leak in script.leaks if leak.where == "device"]
-    if rates and any(phase.shortened for phase in script.phases):
+    growth = script.growth
+    if growth and evidence.room and growth.carried_bytes:
+        # Joining what was kept takes as much again.
+        if evidence.peak + 2 * growth.carried_bytes > evidence.room:
+            end = "may not fit by its end" if growth.of else "has no end that tfmem can see"
+            yield Reason(
+                "memory_grows",
+                f"{growth}, which {end}",
+                "Stop the growth, or raise --timeout to run more of the loop.",
+            )
+    elif rates and not script.carries_growth and any(each.shortened for each in script.phases):
         yield Reason(
             "memory_grows",
             f"its memory grew by {format_size(rates[0])} a step and its loops were shortened",

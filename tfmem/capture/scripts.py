@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from tfmem.units import format_size
+
 SAMPLES_FILE = "samples.jsonl"  # a capture with no figures yet, then a Sample on each line
 
 Ending = Literal["finished", "steps", "error", "interrupted", "killed"]
@@ -24,6 +26,28 @@ class Leak(Struct, frozen=True):
     where: Literal["device", "host"]
     bytes_per_step: int
     piling_up: str | None = None
+
+
+class Growth(Struct, frozen=True):
+    """Live memory that rose steadily through a loop on the simulated card."""
+
+    where: str
+    unit: str  # what an iteration is called
+    bytes_each: int
+    at: int  # the iteration at which it was last measured
+    of: int | None  # None if the loop has no known end
+    peak_bytes: int  # at that iteration
+    carried_bytes: int = 0  # the most that the iterations which were skipped would have added
+
+    def __str__(self) -> str:
+        size = format_size(self.bytes_each)
+        return f"memory grows by {size} at each {self.unit} of the loop at {self.where}"
+
+    def fills(self, room: int) -> str:
+        """When it would fill a pool, in words."""
+        last = self.at + max(room - self.peak_bytes, 0) // self.bytes_each + 1
+        count = f"{min(last, self.of):,} of {self.of:,}" if self.of else f"{last:,}"
+        return f"{self.unit} {count}"
 
 
 class BigInput(Struct, frozen=True):
@@ -147,6 +171,9 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     caches_data: bool = False  # with tf.data
     calls_at_once: int = 1  # of Keras's, in as many threads
     error: ScriptError | None = None
+    growth: Growth | None = None
+    carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
+    forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results
 
     @property
     def complete(self) -> bool:

@@ -102,10 +102,13 @@ def hooked(original: Any, hook: Hook, name: str, is_vital: bool = False) -> Call
 
 
 def guarded(callback: Callable[..., Any], name: str, is_vital: bool = False) -> Any:
-    """As `hooked`, for code of tfmem's that a library calls back, with no original behind it."""
+    """As `hooked`, for code of tfmem's that a library calls back, with no original behind it.
 
-    def hook(call: Call) -> None:
-        callback(*call.arguments, **call.options)
+    Once it has failed, it returns None.
+    """
+
+    def hook(call: Call) -> Any:
+        return callback(*call.arguments, **call.options)
 
     return hooked(lambda *_, **__: None, hook, name, is_vital)
 

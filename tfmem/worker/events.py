@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 from tfmem.capture.scripts import ScriptFacts, ScriptPhase
 from tfmem.units import MIB
-from tfmem.worker.error_boundary import Call
 from tfmem.worker.session import Backend
 
 SETUP = "setup"  # names a stretch of the trace that is no part of a step
@@ -25,14 +24,12 @@ class Batches(Protocol):
     def count(self) -> float | None:
         """How many batches it has, which may be infinite, or None if that is unknown."""
 
-    def sizes(self, batch: Any) -> list[tuple[int, int]]:
-        """Of each part of a batch, its elements and those of its longest row."""
-
+    def sizes(self, batch: Any) -> list[tuple[int, int]]: ...
     def map_arrays(self, function: Callable[[Any], Any], nest: Any) -> Any:
         """Applies a function, on the host, to each array of a batch or of a model's outputs."""
 
-    def serving(self, batches: list[Any]) -> dict[str, Any]:
-        """The methods, by name, with which a data adapter of Keras's gives these batches."""
+    def serving(self, batches: Callable[[], Iterator[Any]]) -> dict[str, Any]:
+        """The methods, by name, with which a data adapter of Keras's gives other batches."""
 
 
 class Predictions(Protocol):
@@ -62,6 +59,12 @@ class Events(Protocol):
     def trains_on(self, inputs: Any) -> None:
         """These are given to a part of a training step, in a loop of the script's own."""
 
+    def given(self, inputs: Any) -> None:
+        """These are given to a step of any kind."""
+
+    def updated(self, optimizer: int) -> None:
+        """The optimizer with this identity has been applied."""
+
     def step_failed(self, error: Exception) -> None: ...
     def found_new_work(self) -> None:
         """A variable was made or a program compiled, so what follows is worth tracing."""
@@ -72,8 +75,6 @@ class Events(Protocol):
     def own_profile_began(self) -> None: ...
     def own_profile_ended(self) -> None: ...
     def pass_began(self, iterator: Any, batches: Batches) -> None: ...
-    def next_batch(self, iterator: Any, call: Call) -> Any:
-        """Returns the batch that the script is to get, which `call` would fetch."""
 
 
 class Watcher(Protocol):
@@ -88,6 +89,12 @@ class Watcher(Protocol):
 
     def is_tracing(self) -> bool:
         """Whether the script's code is being traced into a graph, and not run."""
+
+    def sizes(self, batch: Any) -> list[tuple[int, int]]:
+        """Of each array in a batch, its elements and those of its longest row."""
+
+    def number_of(self, scalar: Any) -> float | None:
+        """The value of a tensor or a variable, or None if the card has not computed it."""
 
     def batches_of(self, adapter: Any) -> Batches | None:
         """Those of a data adapter of Keras's, or None if it fails, as it then will for Keras."""

@@ -26,6 +26,7 @@ from tfmem.worker import uncomputed
 from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call, EnoughSteps, guarded
 from tfmem.worker.events import SETUP, Batches, Watcher
+from tfmem.worker.script import feeds
 from tfmem.worker.script.phases import Phases
 from tfmem.worker.script.sampling import Sampler, host_bytes
 from tfmem.worker.script.shortening import Shortening
@@ -49,7 +50,14 @@ class Monitor:
         self._phases, self._lock = Phases(self._take_peak, self._on_new_phase), threading.RLock()
         self.shortening = None
         if self._simulated and self._most_steps is None:
-            self.shortening = Shortening(job.source, self._phases, self._untraced, self._figures)
+            self.shortening = Shortening(
+                job.source,
+                facts,
+                self._phases,
+                self._untraced,
+                lambda: self._figures()[0],
+                self._is_in_a_step,
+            )
         self.stretch, self.training_steps, self.other_steps = SETUP, 0, 0
         self.is_measuring = self._is_stopping = self._has_ended = False
         self.why_unmeasured: str | None = None
@@ -62,6 +70,8 @@ class Monitor:
         self._told = 0.0  # when the user last heard of progress
         self._unraised_error = functools.cache(self._wait_for_the_device)
         self.watcher: Watcher = part_of(backend, "events").ScriptWatcher(self, job)
+        if self.shortening:
+            self.shortening.watcher = self.watcher
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "is_measuring", False))
 
@@ -105,6 +115,9 @@ class Monitor:
         live, peak = self.watcher.backend.live_and_peak()
         return max(live), max(peak)
 
+    def _is_in_a_step(self) -> bool:
+        return self.stretch != SETUP or self.watcher.is_tracing()
+
     def _take_peak(self) -> int:
         return self.watcher.backend.take_recent_peak() if self.is_measuring else 0
 
@@ -115,7 +128,7 @@ class Monitor:
         if self.is_measuring:
             self._tracer.resume()
         if self.shortening:
-            self.shortening.limit.renew()
+            self.shortening.found_new_work()
 
     def _on_new_phase(self) -> None:
         self.found_new_work()
@@ -139,10 +152,15 @@ class Monitor:
 
     def pass_began(self, iterator: Any, batches: Batches) -> None:
         if self.shortening:
-            self.shortening.loops.adopt(iterator, batches)
+            feeds.data_sets[iterator] = batches
 
-    def next_batch(self, iterator: Any, call: Call) -> Any:
-        return self.shortening.loops.next_batch(iterator, call) if self.shortening else call()
+    def given(self, inputs: Any) -> None:
+        if self.shortening:
+            self.shortening.given(inputs)
+
+    def updated(self, optimizer: int) -> None:
+        if self.shortening:
+            self.shortening.updates[optimizer] += 1
 
     @contextmanager
     def keras_call(self, kind: PhaseKind, model: Any, untraced: bool) -> Iterator[ScriptPhase]:
@@ -281,7 +299,7 @@ class Monitor:
             facts.ending = "steps"
         if self._failed_step and facts.ending == "finished":
             facts.not_reached.append(self._failed_step)
-        facts.not_reached += self.shortening.not_reached() if self.shortening else []
+        facts.not_reached += self.shortening.what_was_not_reached() if self.shortening else []
         facts.steps, facts.calls_at_once = self.training_steps, self._phases.most_threads
         facts.invented_reads = list(uncomputed.reads)
         compilation = self.watcher.finish()

@@ -28,6 +28,7 @@ _OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer."
 _TRAINER = "keras.src.backend.tensorflow.trainer:Trainer|TensorFlowTrainer."  # by release
 _JAX_TRAINER = "keras.src.backend.jax.trainer:Trainer|JAXTrainer."
 _DISTRIBUTED = _TF + "distribute.input_lib:"
+_VARIABLE = "keras.src.backend.common.variables:Variable|KerasVariable."
 _QUANTIZERS = "keras.src.quantizers"
 _KERASES = ("keras", "tf_keras")
 _UNIQUE = ("unique", "unique_v2", "unique_with_counts", "unique_with_counts_v2")
@@ -60,7 +61,17 @@ TARGETS = {
     "tf_keras_data": [
         "tf_keras.src.engine.data_adapter:DataHandler._configure_dataset_and_inferred_steps"
     ],
-    "end_epoch": [f"{name}:callbacks.CallbackList.on_epoch_end" for name in _KERASES],
+    **{
+        f"{edge}_{what}": [f"{name}:callbacks.CallbackList.on_{event}_{edge}" for name in _KERASES]
+        for what, event in (("epoch", "epoch"), ("batch", "train_batch"))
+        for edge in ("begin", "end")
+    },
+    "count_updates": [
+        _OPTIMIZER + "iterations",
+        "tf_keras.src.optimizers.optimizer:_BaseOptimizer.iterations",
+    ],
+    "set_variable": [_VARIABLE + "assign"],
+    "add_to_variable": [_VARIABLE + "assign_add", _VARIABLE + "assign_sub"],
     "end_prediction": [f"{name}:callbacks.CallbackList.on_predict_batch_end" for name in _KERASES],
     "join_predictions": [
         "keras.src.backend.tensorflow.trainer:potentially_ragged_concat",
@@ -70,10 +81,6 @@ TARGETS = {
         "tensorflow:data.Dataset.__iter__",
         _DISTRIBUTED + "DistributedDataset.__iter__",
         _DISTRIBUTED + "DistributedDatasetsFromFunction.__iter__",
-    ],
-    "next_batch": [
-        _TF + "data.ops.iterator_ops:OwnedIterator.__next__",
-        _DISTRIBUTED + "DistributedIteratorBase.__next__",
     ],
     "make_batches": [f"tensorflow:data.Dataset.{kind}batch" for kind in ("", "padded_", "ragged_")],
     "collect_garbage": ["gc:collect"],
@@ -119,7 +126,7 @@ TARGETS = {
     "start_jax_profiler": ["jax._src.profiler:start_trace", "jax.profiler:start_trace"],
     "stop_jax_profiler": ["jax._src.profiler:stop_trace", "jax.profiler:stop_trace"],
     "call_statelessly": ["keras:layers.Layer.stateless_call"],
-    "make_keras_variable": ["keras.src.backend.common.variables:Variable|KerasVariable.__init__"],
+    "make_keras_variable": [_VARIABLE + "__init__"],
     **{
         f"{kind}_on_batch": [f"{_JAX_TRAINER}{kind}_on_batch"]
         for kind in ("train", "test", "predict")
@@ -197,11 +204,12 @@ def _is_needed(target: str) -> bool:
 
 def _replace(target: str, wrap: Callable[[Any], Any]) -> None:
     if found := _find(target):
-        original = getattr(*found)
+        held = getattr(*found)
+        original: Any = held.fget if isinstance(held, property) else held
         stand_in: Any = functools.wraps(original)(wrap(original))
         with contextlib.suppress(ValueError, TypeError):  # a builtin has none
             stand_in.__signature__ = inspect.signature(original)  # which Keras reads
-        setattr(*found, stand_in)
+        setattr(*found, held.getter(stand_in) if isinstance(held, property) else stand_in)
 
 
 def _check_and_patch(library: str, _: Any) -> None:

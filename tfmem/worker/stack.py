@@ -1,12 +1,15 @@
 """Finding, on the Python stack, whose code has caused what is happening."""
 
+import ctypes
 import functools
+import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _TFMEM = str(Path(__file__).parents[1])
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "tensorboard")
@@ -14,6 +17,8 @@ _BESIDE = ("keras_hub", "jax", "jaxlib", "jax_plugins")
 _LIBRARIES = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     *(entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))),
+    # A folder into which packages were installed, as by `pip install --target`.
+    *(f"{entry}/" for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))),
     *(f"{entry}/{name}/" for entry in sys.path for name in (*_FRAMEWORKS, *_BESIDE)),
 )
 # Code that only hands a tensor's value on.
@@ -66,6 +71,24 @@ def is_users_file(file: str) -> bool:
 def users_frames() -> Iterator[FrameType]:
     """The frames of the user's own code that led here, innermost first."""
     return (f for f in frames(sys._getframe()) if is_users(f.f_code.co_filename, module_of(f)))
+
+
+@contextmanager
+def variables_of(frame: FrameType) -> Iterator[Mapping[str, Any]]:
+    """A frame's variables. Before Python 3.13 a function's are a copy, which would keep tensors."""
+    variables = frame.f_locals
+    try:
+        yield variables
+    finally:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
+            variables.clear()
+
+
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    with variables_of(frame) as variables:
+        variables[name] = value  # type: ignore[index]
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def name_of_line(file: str, line: int) -> str:

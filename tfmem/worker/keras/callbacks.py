@@ -2,13 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from tfmem.worker.script import source_code
-from tfmem.worker.script.source_code import Branch
-from tfmem.worker.stack import is_users
+from tfmem.worker.stack import is_framework, is_users
 
 
 def adjust(callback: Any, steps: int, whole_steps: float, undo: ExitStack) -> None:
@@ -28,11 +25,16 @@ def saves_each_epoch(callback: Any) -> bool:
     return "{epoch" in str(getattr(callback, "filepath", ""))
 
 
-def branches_of(callback: Any) -> Iterator[Branch]:
-    for name in (each for each in dir(callback) if each.startswith("on_")):
-        code = getattr(inspect.unwrap(getattr(callback, name)), "__code__", None)
-        if code and is_users(file := code.co_filename):
-            function = source_code.function_at(file, code.co_firstlineno)
-            taken = [each for each in code.co_varnames[: code.co_argcount] if each != "self"]
-            counter = taken[:1] if "epoch" in name or "batch" in name else []
-            yield from source_code.counted_branches(file, filter(None, [function]), counter)
+def has_own_code(callback: Any, at_each_batch: bool) -> bool:
+    """Whether code that is not Keras's runs in it, which may then do anything."""
+    names = (name for name in dir(callback) if name.startswith("on_"))
+    methods = (getattr(callback, name) for name in names if "batch" in name or not at_each_batch)
+    modules = (getattr(inspect.unwrap(each), "__module__", None) or "" for each in methods)
+    return not all(map(is_framework, modules))
+
+
+def runs_users_code(model: Any) -> bool:
+    """Whether its steps run in Python, where they can count, and are the user's."""
+    kinds = (type(each) for each in model._flatten_layers())
+    files = (getattr(inspect.getmodule(kind), "__file__", None) or "" for kind in kinds)
+    return bool(model.run_eagerly) and any(map(is_users, files))

@@ -75,6 +75,7 @@ class KerasCalls:
             if kind == "fit" and self._is_trial and not phase.steps:
                 call.options = with_first_batch_noted(given, phase.batch_sizes.update)
             if self._shortening and monitor.shortening:
+                monitor.given([given.get("x"), given.get("batch_size")])
                 return self._shortening.run(call, phase, monitor.shortening, monitor.watcher)
             return call()
 
@@ -91,8 +92,6 @@ class KerasCalls:
         call()
         for monitor in self._monitors.values():
             monitor.epoch_ended()
-        if self._shortening:
-            self._shortening.end_epoch()
 
     def _on_release(self, call: Call) -> Any:
         result, place = call(), place_of_call()

@@ -17,12 +17,12 @@ def pad_predictions(source: Batches, picked: list[Any], skipped: int, result: An
     return source.map_arrays(padded, result)
 
 
-def pad_history(history: Any, epochs: int) -> None:
+def pad_history(history: Any, numbers: list[int]) -> None:
     """Gives each skipped epoch an entry, as scripts plot the history and go on from its end."""
+    skipped = numbers[-1] + 1 - numbers[0] - len(numbers)
     for values in history.history.values():
-        values += values[-1:] * (epochs - len(values))
-    while 0 < len(history.epoch) < epochs:
-        history.epoch.append(history.epoch[-1] + 1)
+        values += values[-1:] * skipped
+    history.epoch[-len(numbers) :] = range(numbers[0], numbers[-1] + 1)
 
 
 def drop_validations(history: Any, wanted: set[int]) -> None:

@@ -1,11 +1,11 @@
-"""Giving `fit` a few epochs, and each call of Keras's a few of its own batches, on any backend."""
+"""Shortening `fit`, `evaluate` and `predict`, on any backend, by the batches that they get."""
 
 import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Container, Generator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Container, Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,17 +15,16 @@ from tfmem.capture.scripts import ScriptPhase
 from tfmem.keras_arguments import flatten
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Batches, Predictions, Watcher
-from tfmem.worker.keras import callbacks, results
+from tfmem.worker.keras import callbacks, optimizer_counts, results
+from tfmem.worker.keras.epochs import Epochs, Stream
 from tfmem.worker.patches import patch
-from tfmem.worker.script.batches import Picks, scan
+from tfmem.worker.script.batches import Picks, figures_of, scan
 from tfmem.worker.script.environment import in_cluster
+from tfmem.worker.script.feeds import Seen
 from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.shortening import Shortening
-from tfmem.worker.script.source_code import Branch
 
-_LEAST_EPOCHS = 2
-_EPOCHS_FOR_CALLBACKS = 20  # which may log, save or keep something at each
-_FEW_STEPS = 4
+_LEAST_EPOCHS, _FEW_STEPS = 2, 4
 _LONG_FITS = 2  # later ones get only a few steps
 _PREDICTIONS_RUN_WHOLE = 64  # batches
 _OF_ARRAYS = ("ArrayDataAdapter", "TensorLikeDataAdapter", "GenericArrayLikeDataAdapter")
@@ -52,43 +51,46 @@ class _Loop:
     shortening: Shortening
     watcher: Watcher
     undo: ExitStack
-    epochs: int = 1
-    least_epochs: int = 1
-    least_steps: int = 0
+    epochs: Epochs | None = None
+    epoch_count: int = 1
     callbacks: list[Any] = field(default_factory=list)
-    branches: list[Branch] = field(default_factory=list)  # of its callbacks
     cuts: list[_Cut] = field(default_factory=list)  # of its data, and then its validation's
-    shapes: int = 0  # among its batches
-    epoch_steps: int = 0
-    epochs_run: int = 0
-    was_cut: bool = False
+    shapes: int = 0  # among the batches that were picked
+    seen: Seen = field(default_factory=Seen)  # of those that it trained on
+    refresh: Callable[[], None] | None = None  # picks the batches of its validation again
     skipped_batches: int = 0  # of a prediction
     predictions: Predictions | None = None
     pad: Callable[[Any], Any] | None = None  # gives its result the rows of the skipped batches
     error: Exception | None = None  # that its data raised, at a batch that was skipped
 
 
-class _Picked(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _Served(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Either Keras's data adapter, giving other batches. It keeps the real data alive."""
 
-    def __init__(self, adapter: Any, source: Batches, picked: list[Any]) -> None:
+    def __init__(
+        self, adapter: Any, source: Batches, batches: Callable[[], Iterator[Any]], count: int | None
+    ) -> None:
         super().__init__(adapter)
-        self._self_source, self._self_count = source, len(picked)
-        self._self_methods = source.serving(picked)
+        self._self_source, self._self_count = source, count
+        self._self_methods = source.serving(batches)
 
     def __getattr__(self, name: str) -> Any:
         return self._self_methods.get(name) or getattr(self.__wrapped__, name)
 
-    def get_size(self) -> int:
+    def get_size(self) -> int | None:
         return self._self_count
 
+    num_batches = property(get_size)
+
+
+class _Picked(_Served):
     def should_recreate_iterator(self) -> bool:
         return True
 
     def on_epoch_end(self) -> None:
         pass
 
-    on_epoch_begin, num_batches = on_epoch_end, property(get_size)
+    on_epoch_begin = on_epoch_end
 
 
 class _Calls(threading.local):
@@ -103,6 +105,9 @@ class KerasShortening:
         patch("keras_data", self._on_keras_data)
         patch("tf_keras_data", self._on_tf_keras_data)
         patch("end_prediction", self._on_prediction)
+        patch("count_updates", optimizer_counts.on_read)
+        for event in ("begin_epoch", "begin_batch", "end_batch", "end_epoch"):
+            patch(event, functools.partial(self._on_event, event))
 
     @property
     def _loop(self) -> _Loop | None:
@@ -113,6 +118,10 @@ class KerasShortening:
         given, outer = call.options, self._loop
         with ExitStack() as undo:
             loop = _Loop(phase, call.arguments[0], shortening, watcher, undo)
+            if phase.kind == "validation" and outer and outer.epochs:
+                outer.epochs.end_steps()
+                if outer.refresh and outer.epochs.numbers[1:]:
+                    outer.refresh()
             if phase.kind == "validation" and outer and outer.cuts[1:]:
                 outer.cuts[1].note_in(phase)
             validations = self._prepare_fit(loop, given) if phase.kind == "fit" else None
@@ -120,23 +129,18 @@ class KerasShortening:
                 call.options = given | {"validation_freq": 1}
             self._thread.loops.append(loop)
             undo.callback(self._thread.loops.pop)
-            undo.callback(shortening.bounded_calls.discard, loop)
-            undo.callback(shortening.watch.unwatch, loop.branches)
-            shortening.watch.watch(loop.branches)
+            undo.callback(shortening.bounded.discard, loop)
             result = call()
         if loop.error:
             call.fail(loop.error)
-        if loop.was_cut:
-            results.pad_history(result, loop.epochs)
+        if loop.epochs and loop.epochs.numbers:
+            results.pad_history(result, loop.epochs.numbers)
         if validations:
             results.drop_validations(result, validations)
         if loop.pad and not (loop.predictions and loop.predictions.are_joined):
             call.result = loop.pad(result)  # which stands even if the hook fails from here on
-        if phase.shortened and loop.branches:
-            shortening.watch.skip(loop.branches)
-            shortening.limit.renew()
         if loop.model.jit_compile:
-            phase.compiled_shapes = max(phase.compiled_shapes, loop.shapes)
+            phase.compiled_shapes = max(phase.compiled_shapes, loop.shapes, len(loop.seen.shapes))
         return call.result
 
     def _prepare_fit(self, loop: _Loop, given: dict[str, Any]) -> set[int] | None:
@@ -146,120 +150,143 @@ class KerasShortening:
             return None  # which Keras will refuse
         listed = given.get("callbacks")
         loop.callbacks = list(filter(None, flatten(getattr(listed, "callbacks", listed))))
-        loop.branches = [
-            branch for each in loop.callbacks for branch in callbacks.branches_of(each)
-        ]
-        loop.epochs, self._fits = end - first, self._fits + 1
-        least = _EPOCHS_FOR_CALLBACKS if loop.callbacks else _LEAST_EPOCHS
-        loop.least_epochs = max(min(loop.epochs, least), 1)
-        loop.least_steps = LEAK_STEPS if self._fits <= _LONG_FITS else 0
+        loop.epoch_count, self._fits = end - first, self._fits + 1
+        epochs = loop.epochs = Epochs(loop.model, loop.phase, loop.shortening, range(first, end))
+        loop.undo.callback(epochs.close)
+        epochs.least_steps = LEAK_STEPS if self._fits <= _LONG_FITS else 0
+        epochs.runs_whole = any(map(callbacks.saves_each_epoch, loop.callbacks))
+        roots = [*loop.callbacks, loop.model, given.get("x"), given.get("validation_data")]
+        for unit in ("epoch", "step"):
+            has_code = (callbacks.has_own_code(each, unit == "step") for each in loop.callbacks)
+            has_hook = unit == "epoch" and hasattr(given.get("x"), "on_epoch_end")
+            if has_hook or any(has_code) or callbacks.runs_users_code(loop.model):
+                epochs.roots[unit] = roots
         when = given.get("validation_freq", 1)
-        if loop.epochs <= loop.least_epochs or when == 1 or not when:
+        if loop.epoch_count <= _LEAST_EPOCHS or when == 1 or not when:
             return None
         counts = when if isinstance(when, Container) else range(when, end + 1, when)
         return {epoch for epoch in range(first, end) if epoch + 1 in counts}
 
-    def end_epoch(self) -> None:
-        loop = self._loop
-        if not loop or loop.phase.kind != "fit":
-            return
-        loop.epochs_run += 1
-        has_steps = loop.epochs_run * loop.epoch_steps >= loop.least_steps
-        if not (has_steps and _LEAST_EPOCHS <= loop.epochs_run < loop.epochs):
-            return
-        used = loop.shortening.limit.used
-        is_wanted = (
-            (loop.epochs_run < loop.least_epochs and used < 0.5)
-            or any(map(callbacks.saves_each_epoch, loop.callbacks))
-            or loop.shortening.watch.waiting(loop.branches)
-        )
-        if in_cluster() or not is_wanted or used > 0.9:
-            loop.was_cut = not loop.model.stop_training
-            loop.model.stop_training = loop.phase.shortened = True
+    def _on_event(self, event: str, call: Call) -> Any:
+        epochs = self._loop and self._loop.epochs
+        return getattr(epochs, event)(call) if epochs else call()
 
     def _on_keras_data(self, call: Call) -> None:
         call()
         if loop := self._loop:
-            epochs = call.arguments[0]
-            adapter, steps = epochs.data_adapter, epochs.steps_per_epoch
-            epochs.data_adapter, epochs.steps_per_epoch = self._shorten(
-                loop, adapter, adapter.num_batches, steps, epochs.steps_per_execution
+            iterator, trains = call.arguments[0], loop.epochs and not loop.cuts
+            adapter, steps = iterator.data_adapter, iterator.steps_per_epoch
+            iterator.data_adapter, iterator.steps_per_epoch = self._shorten(
+                loop, adapter, adapter.num_batches, steps, iterator.steps_per_execution
             )
-            epochs._num_batches = epochs.data_adapter.num_batches
+            iterator._num_batches = count = iterator.data_adapter.num_batches
+            if trains and loop.epochs:
+                loop.epochs.after_a_cut = adapter.on_epoch_end
+                if loop.epochs.stream:  # or Keras would take the steps that ran for a whole epoch
+                    loop.epochs.before_epoch = lambda: setattr(iterator, "_num_batches", count)
 
     def _on_tf_keras_data(self, call: Call) -> None:
-        if loop := self._loop:
-            handler, steps = call.arguments[0], call.get(3, "steps_per_epoch")
-            adapter, at_once = handler._adapter, int(handler._steps_per_execution.numpy())
-            handler._adapter, handler._steps_per_epoch = self._shorten(
-                loop, adapter, adapter.get_size(), steps, at_once
-            )
-            call.set(3, "steps_per_epoch", handler._steps_per_epoch)
+        if not (loop := self._loop):
+            return call()  # type: ignore[no-any-return]
+        handler, steps, trains = call.arguments[0], call.get(3, "steps_per_epoch"), not loop.cuts
+        adapter, at_once = handler._adapter, int(handler._steps_per_execution.numpy())
+        handler._adapter, handler._steps_per_epoch = self._shorten(
+            loop, adapter, adapter.get_size(), steps, at_once
+        )
+        call.set(3, "steps_per_epoch", handler._steps_per_epoch)
         call()
+        if trains and loop.epochs and (stream := loop.epochs.stream):
+            handler._adapter._self_methods["should_recreate_iterator"] = lambda: not stream.goes_on
+            count = handler._inferred_steps
+            loop.epochs.before_epoch = lambda: setattr(handler, "_inferred_steps", count)
+        return None
 
     def _shorten(
         self, loop: _Loop, adapter: Any, count: int | None, steps: int | None, at_once: int
     ) -> tuple[Any, int | None]:
         """The adapter, and the steps of an epoch, that Keras is to use."""
         is_first, predicts = not loop.cuts, loop.phase.kind == "predict"
-        trains = is_first and loop.phase.kind == "fit"
         loop.cuts.append(cut := _Cut())
         if (source := loop.watcher.batches_of(adapter)) is None:
             return adapter, steps
         if count is None and (told := source.count) and told < math.inf:
             count = int(told)
-        share = -(-loop.least_steps // loop.least_epochs) if trains else 0
-        length, epochs = max(share, _FEW_STEPS, 2 * at_once), loop.epochs if trains else 1
         asked = steps if steps and steps > 0 else None
         whole = min(filter(None, (asked, count)), default=math.inf)
-        is_short = whole <= length
-        if trains:
-            loop.epoch_steps = int(min(whole, length))
-            certain = max(loop.least_steps, _LEAST_EPOCHS * loop.epoch_steps)
-            certain = min(certain, epochs * loop.epoch_steps)
-            for callback in loop.callbacks:
-                callbacks.adjust(callback, certain, whole * epochs, loop.undo)
-        if epochs < 1 or (predicts and not _PREDICTIONS_RUN_WHOLE < whole <= (count or 0)):
-            return adapter, steps
-        if is_short and not (asked and epochs > _LEAST_EPOCHS):
+        if is_first and loop.epochs:
+            loop.epochs.length, loop.epochs.at_once = whole, at_once
+            return self._stream(loop, loop.epochs, adapter, source, count, bool(asked)), steps
+        length = max(_FEW_STEPS, 2 * at_once)
+        if whole <= length or (predicts and not _PREDICTIONS_RUN_WHOLE < whole <= (count or 0)):
             return adapter, steps
         if in_cluster() or not source.is_on_host:
-            if predicts or is_short:
+            if predicts:
                 return adapter, steps
             steps, cut.batches_seen = length, length if source.can_vary else None
         else:
-            most = min(filter(None, (asked and asked * epochs, count)), default=None)
-            picks = self._pick(loop, adapter, source, most, is_all=most == count)
+            most = min(filter(None, (asked, count)), default=None)
+            pick = functools.partial(self._pick, loop, adapter, source, most, is_all=most == count)
+            picks = pick()
             loop.error = loop.error or picks.error
             is_known = not picks.vary and (picks.ended or source.is_fixed) and at_once == 1
             if not picks.first or (predicts and not is_known):
                 return adapter, steps
             picked = picks.arranged(int(min(whole, length, picks.seen if picks.ended else length)))
-            adapter, steps, cut.batches_seen = _Picked(adapter, source, picked), None, picks.doubt
+            adapter = _Picked(adapter, source, lambda: iter(picked), len(picked))
+            steps, cut.batches_seen = None, picks.doubt
             loop.shapes = picks.shapes if is_first else loop.shapes
+            loop.refresh = functools.partial(_refill, picked, pick)
             if predicts:
                 loop.skipped_batches = int(whole) - len(picked)
                 loop.pad = functools.partial(
                     results.pad_predictions, source, picked, loop.skipped_batches
                 )
         cut.shortened = True
-        loop.shortening.bounded_calls.add(loop)
+        loop.shortening.bounded.add(loop)
         if is_first:
             cut.note_in(loop.phase)
         return adapter, steps
+
+    def _stream(
+        self,
+        loop: _Loop,
+        epochs: Epochs,
+        adapter: Any,
+        source: Batches,
+        count: int | None,
+        goes_on: bool,
+    ) -> Any:
+        """The adapter that `fit` is to train on, whose batches can be skipped."""
+        whole_steps = epochs.length * loop.epoch_count
+        certain = int(min(max(epochs.least_steps, _LEAST_EPOCHS), whole_steps))
+        for callback in loop.callbacks:
+            callbacks.adjust(callback, certain, whole_steps, loop.undo)
+        are_alike = _are_alike(adapter, source)
+        is_short = epochs.length <= _FEW_STEPS and (
+            not goes_on or loop.epoch_count <= _LEAST_EPOCHS
+        )
+        if is_short or loop.epoch_count < 1:
+            return adapter
+        if in_cluster() or not source.is_on_host:
+            loop.phase.batches_seen = certain if source.can_vary else None
+            return adapter
+        stream = epochs.stream = Stream(source, count, goes_on, loop.shortening)
+        stream.seen, stream.are_alike = loop.seen, are_alike
+        if last := are_alike and _last_size(adapter):
+            stream.last_of = functools.partial(source.map_arrays, lambda x: x[:last])
+        return _Served(adapter, source, stream, None if goes_on else count)
 
     def _pick(
         self, loop: _Loop, adapter: Any, source: Batches, most: int | None, is_all: bool
     ) -> Picks:
         scans = self._scans.setdefault(source.data_set, {})
-        if most not in scans:
-            are_alike = type(adapter).__name__ in _OF_ARRAYS and not source.can_vary
+        are_alike = _are_alike(adapter, source)
+        if most not in scans or (not are_alike and _has_grown(adapter, source, scans[most])):
             seconds, untraced = loop.shortening.limit.scan_seconds, loop.shortening.untraced
             with closing(_one_epoch(adapter, source)) as batches:
                 picks = scan(batches, source, 1 if are_alike else most, seconds, untraced)
             if are_alike and picks.first:  # but for the last, which may be short
-                last = adapter.partial_batch_size if is_all else None
-                last = last() if callable(last) else last
+                last = _last_size(adapter) if is_all else None
                 picks.seen = most or 1
                 picks.special = (
                     [source.map_arrays(lambda x: x[:last], picks.first[0])] if last else []
@@ -277,6 +304,31 @@ class KerasShortening:
             loop.predictions = loop.watcher.hold_predictions(outputs, loop.skipped_batches)
             loop.undo.callback(loop.predictions.release)
         call()
+
+
+def _are_alike(adapter: Any, source: Batches) -> bool:
+    """Whether its batches are cut from arrays, so that only the last can differ."""
+    return type(adapter).__name__ in _OF_ARRAYS and not source.can_vary
+
+
+def _last_size(adapter: Any) -> int | None:
+    size = adapter.partial_batch_size
+    return size() if callable(size) else size  # type: ignore[no-any-return]
+
+
+def _has_grown(adapter: Any, source: Batches, picks: Picks) -> bool:
+    """Whether a pipeline that was looked through now starts with a larger batch than any then."""
+    if source.can_vary is False or "Generator" in type(adapter).__name__ or not picks.first:
+        return False
+    largest = max(figures_of(source.sizes(each)) for each in [*picks.first, *picks.special])
+    with closing(_one_epoch(adapter, source)) as batches, suppress(Exception):
+        return figures_of(source.sizes(next(batches))) > largest
+    return True  # so that its error is met again, and passed on
+
+
+def _refill(picked: list[Any], pick: Callable[[], Picks]) -> None:
+    if (picks := pick()).first:
+        picked[:] = picks.arranged(len(picked))[-len(picked) :]
 
 
 def _one_epoch(adapter: Any, source: Batches) -> Generator[Any, None, None]:

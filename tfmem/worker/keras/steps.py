@@ -27,8 +27,11 @@ class KerasSteps:
         self._events.stretch = SETUP  # as a step that found no more data has begun and not ended
         self._events.end_stretch(then=_STRETCHES[kind])
 
-    def _end(self, kind: str, results: Any) -> None:
+    def _end(self, kind: str, results: Any, model: Any) -> None:
         self._wait_for(results)
+        if kind == "train":
+            optimizer = getattr(model, "optimizer", None)
+            self._events.updated(id(getattr(optimizer, "inner_optimizer", optimizer)))
         self._events.end_stretch(then=SETUP)
         self._events.stepped(training=kind == "train")
 
@@ -37,12 +40,13 @@ class KerasSteps:
         self._begin(kind)
 
     def _on_end(self, kind: str, call: Call) -> None:
-        self._end(kind, call.get(2, "logs"))
+        self._end(kind, call.get(2, "logs"), getattr(call.arguments[0], "_model", None))
         call()
 
     def _on_batch(self, kind: str, call: Call) -> Any:
         if kind == "train":
             self._events.trains_on([call.arguments[1:], call.options])
+        self._events.given([call.arguments[1:], call.options])
         self._begin(kind)
-        self._end(kind, results := call())
+        self._end(kind, results := call(), call.arguments[0])
         return results

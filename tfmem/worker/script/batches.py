@@ -14,7 +14,7 @@ Untraced = Callable[[], AbstractContextManager[None]]  # as the profiler records
 
 _FIRST = 4
 _MOST_LARGEST = 6
-_SECONDS_FOR_THE_LAST = 2.0  # where only the last batch is likely to differ
+SECONDS_FOR_THE_LAST = 2.0  # where only the last batch is likely to differ
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Picks:
         return [*itertools.islice(itertools.cycle(self.first), ordinary), *self.special]
 
 
-def _figures(parts: list[tuple[int, int]]) -> tuple[int, ...]:
+def figures_of(parts: list[tuple[int, int]]) -> tuple[int, ...]:
     """Figures that a batch's memory may follow."""
     # Attention grows with the square of a row, whose length may trade against the batch's.
     return (sum(total for total, _ in parts), sum(map(math.prod, parts)), *itertools.chain(*parts))
@@ -60,7 +60,7 @@ def _scan(batches: Iterable[Any], source: Batches, most: int | None, seconds: fl
     distinct, rows, started = set(), set(), 0.0
     for batch in itertools.islice(_until_an_error(batches, picks), most):
         parts, picks.seen = source.sizes(batch), picks.seen + 1
-        distinct.add(sizes := _figures(parts))
+        distinct.add(sizes := figures_of(parts))
         rows.add(tuple(row for _, row in parts))
         picks.shapes = len(distinct)
         picks.vary |= picks.shapes > 2 or len(rows) > 1  # more than a whole batch and a short one
@@ -73,7 +73,7 @@ def _scan(batches: Iterable[Any], source: Batches, most: int | None, seconds: fl
             if index not in largest or size > largest[index][0][index]:
                 largest[index] = latest
         may_vary = picks.vary or source.can_vary is None
-        allowed = seconds if may_vary else min(seconds, _SECONDS_FOR_THE_LAST)
+        allowed = seconds if may_vary else min(seconds, SECONDS_FOR_THE_LAST)
         out_of_time = source.is_fixed or time.monotonic() - started > allowed
         if picks.seen >= _FIRST and out_of_time and picks.seen != most:
             break

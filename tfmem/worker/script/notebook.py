@@ -15,6 +15,7 @@ from IPython.utils.text import SList
 from traitlets.config import Config
 
 from tfmem.job.notebooks import code_cells
+from tfmem.worker.script.probes import Rewriter
 
 _INSTALLERS = r"pip[\d.]*|pipx|uv|poetry|conda|mamba|micromamba|apt|apt-get|yum|dnf|apk|brew|npm"
 _INSTALLS = re.compile(
@@ -71,7 +72,9 @@ class _Shell(InteractiveShell):
     showsyntaxerror = showindentationerror = showtraceback
 
 
-def run_notebook(path: Path, main: ModuleType, skipped: list[str] | None) -> None:
+def run_notebook(
+    path: Path, main: ModuleType, skipped: list[str] | None, with_probes: bool
+) -> None:
     """Runs it in its own folder, as Jupyter does. Cells are numbered among the code cells."""
     cells, hook = code_cells(path), sys.excepthook
     os.chdir(path.absolute().parent)
@@ -87,6 +90,7 @@ def run_notebook(path: Path, main: ModuleType, skipped: list[str] | None) -> Non
         if cell.is_tagged("skip-execution"):
             continue
         shell.compile.name, text = f"{path.name}, cell {number}", _TIMING.sub(r"\1", cell.text)
+        shell.ast_transformers[:] = [Rewriter(shell.compile.name)] if with_probes else []
         # Blank lines at the top keep their numbers, but a cell's magic has to come first.
         result = shell.run_cell(text.lstrip() if text.lstrip().startswith("%%") else text)
         sys.excepthook = hook

@@ -35,6 +35,7 @@ class Phases:
         self._threads: list[int] = []  # that made each of those
         self.most_threads = 1  # that were in calls of Keras's at one time
         self._known: dict[tuple[str, Place], ScriptPhase] = {}
+        self._recent = 0
         self._latest: Place = ()  # where a step was last about to begin
 
     def _add(self, group: str, kind: PhaseKind, place: Place) -> ScriptPhase:
@@ -48,7 +49,15 @@ class Phases:
         return self._known.get(("loop", place)) or self._add("loop", "inference", place)
 
     def _charge(self, phase: ScriptPhase) -> None:
-        phase.peak_bytes = max(phase.peak_bytes, self._take_peak())
+        peak = self._take_peak()
+        phase.peak_bytes, self._recent = max(phase.peak_bytes, peak), max(self._recent, peak)
+
+    def take_recent_peak(self) -> int:
+        """The highest that any phase has been since this was last called."""
+        if self.calls:
+            self._charge(self.calls[-1])
+        peak, self._recent = self._recent, 0
+        return peak
 
     @contextmanager
     def keras_call(self, kind: PhaseKind, untraced: bool) -> Iterator[ScriptPhase]:

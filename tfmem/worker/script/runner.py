@@ -28,8 +28,8 @@ from tfmem.job.protocol import Doing, Job, Measurement, Unmeasured
 from tfmem.job.source import Script
 from tfmem.text import error_line, first_line, without_ansi
 from tfmem.worker import error_boundary
-from tfmem.worker.error_boundary import Abandoned, Call, EnoughSteps, hooked, refusal_for
-from tfmem.worker.script import environment, remote_writes
+from tfmem.worker.error_boundary import Abandoned, Call, EnoughSteps, guarded, hooked, refusal_for
+from tfmem.worker.script import environment, probes, remote_writes
 from tfmem.worker.stack import is_users_file, name_of_line
 
 _SECONDS_FOR_THREADS = 10  # of a script that tfmem has stopped, which may never end by themselves
@@ -56,6 +56,12 @@ class ScriptRunner:
             remote_writes.install()
             environment.keep_xla_flags()
         environment.keep_tensorflows_log()
+        self._shortens = self._simulated and script.steps is None
+        self._with_probes = guarded(
+            probes.compiled if self._shortens else lambda *_: None, "rewrite"
+        )
+        if self._shortens:
+            probes.install()
 
     def run(self, finish: Finish) -> NoReturn:
         """Ends as Python would. The answer is sent last, after threads and exit handlers."""
@@ -94,7 +100,8 @@ class ScriptRunner:
         if self._script.is_notebook:
             from tfmem.worker.script.notebook import run_notebook
 
-            run_notebook(Path(name), main, self.facts.skipped_lines if self._simulated else None)
+            skipped = self.facts.skipped_lines if self._simulated else None
+            run_notebook(Path(name), main, skipped, self._shortens)
         elif self._script.is_module:
             sys.path.insert(0, str(Path.cwd()))
             runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # as `python -m` does
@@ -108,7 +115,9 @@ class ScriptRunner:
             vars(main).update(__file__=path, __loader__=loader, __cached__=None)
             with io.open_code(path) as file:
                 code = pkgutil.read_code(file) if name.endswith(".pyc") else None
-                code = code or compile(file.read(), path, "exec", dont_inherit=True)
+                if not code:
+                    code = compile(source := file.read(), path, "exec", dont_inherit=True)
+                    code = self._with_probes(source, path) or code
             exec(code, vars(main))
 
     def _end_with(self, status: int) -> None:

@@ -14,13 +14,18 @@ _MOST_HOST_GROWTH = 2 * GIB
 class TimeLimit:
     def __init__(self, timeout: float) -> None:
         self.scan_seconds, self._seconds = timeout * _SHARE_FOR_A_SCAN, timeout * _SHARE_FOR_A_LOOP
+        self.patience = self._seconds  # with a loop in which something keeps changing
         self._since = self._computing_since = 0.0
         self._last_renewal = time.monotonic() + timeout * _SHARE_FOR_NEW_WORK
         self.steps = self._host = self._host_growth = 0
         self._unseen = 0.0  # seconds of work that came with no step
 
+    @property
+    def may_be_renewed(self) -> bool:
+        return time.monotonic() < self._last_renewal
+
     def renew(self) -> None:
-        if time.monotonic() < self._last_renewal:
+        if self.may_be_renewed:
             self.steps, self._unseen = 0, 0.0
 
     def spend(self, seconds: float) -> bool:

@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
+
+
+def sizes(batch: Any) -> list[tuple[int, int]]:
+    shapes = (tuple(leaf.shape) for leaf in jax.tree.leaves(batch) if _has_shape(leaf))
+    return [(math.prod(shape), math.prod(shape[1:])) for shape in shapes]
 
 
 class AdapterBatches:
+    sizes = staticmethod(sizes)
     is_on_host, is_fixed, count = True, False, None
     can_vary: bool | None = None
 
@@ -18,20 +23,16 @@ class AdapterBatches:
     def __iter__(self) -> Iterator[Any]:
         yield from self.data_set.get_jax_iterator()
 
-    def sizes(self, batch: Any) -> list[tuple[int, int]]:
-        shapes = (np.shape(leaf) for leaf in jax.tree.leaves(batch))
-        return [(math.prod(shape), math.prod(shape[1:])) for shape in shapes]
-
     def map_arrays(self, function: Callable[[Any], Any], nest: Any) -> Any:
         return jax.tree.map(function, nest, is_leaf=_has_shape)
 
-    def serving(self, batches: list[Any]) -> dict[str, Any]:
+    def serving(self, batches: Callable[[], Iterator[Any]]) -> dict[str, Any]:
         def iterate(super_batch: int | None = None) -> Any:
             if not super_batch:
-                return iter(batches)
+                return batches()
             from keras.src.trainers.data_adapters.data_adapter_utils import super_batch_iterator
 
-            return super_batch_iterator(iter(batches), super_batch, jax.numpy.stack)
+            return super_batch_iterator(batches(), super_batch, jax.numpy.stack)
 
         return {"get_jax_iterator": iterate}
 

@@ -8,7 +8,7 @@ import jax
 
 from tfmem.device.size_errors import outcome_of
 from tfmem.job.protocol import Job
-from tfmem.worker.backends.jax import data
+from tfmem.worker.backends.jax import data, values
 from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
@@ -19,6 +19,7 @@ from tfmem.worker.patches import patch
 class ScriptWatcher:
     sees_every_step, work_in_a_part = False, 20_000
     batches_of, hold_predictions = data.AdapterBatches, data.SkippedPredictions
+    sizes, number_of = staticmethod(data.sizes), staticmethod(values.number_of)
 
     def __init__(self, events: Events, job: Job) -> None:
         self._events, self._simulated, self.backend = events, job.kind == "simulated", Backend()
@@ -26,6 +27,9 @@ class ScriptWatcher:
         patch("compile_jax", self._on_compile)
         patch("start_jax_profiler", self._on_own_profile)
         patch("stop_jax_profiler", self._on_own_profile_ended)
+        if self._simulated:
+            patch("add_to_variable", values.add_on_host)
+            patch("set_variable", values.assign_from_host)
 
     def work_done(self) -> int:
         return self.backend.allocations()

@@ -13,7 +13,27 @@ from tfmem.worker.error_boundary import Call
 _skipped: list["SkippedPredictions"] = []  # of the calls that are under way
 
 
+def sizes(batch: Any) -> list[tuple[int, int]]:
+    found = []
+    for part in tf.nest.flatten(batch):
+        if isinstance(part, tf.RaggedTensor):
+            rows = np.diff(part.row_splits.numpy())
+            found.append((math.prod(part.flat_values.shape), int(rows.max(initial=0))))
+        elif isinstance(part, tf.SparseTensor):
+            found.append((part.values.shape[0], math.prod(part.dense_shape.numpy().tolist())))
+        elif isinstance(part, tf.Tensor) and part.dtype == tf.string:  # a model may split it
+            lengths = [len(each) for each in np.array(part.numpy(), object).flat]
+            found.append((sum(lengths), max(lengths, default=0)))
+        else:
+            for inner in tf.nest.flatten(part, expand_composites=True):
+                if hasattr(inner, "shape"):
+                    found.append((math.prod(shape := tuple(inner.shape)), math.prod(shape[1:])))
+    return found
+
+
 class DatasetBatches:
+    sizes = staticmethod(sizes)
+
     def __init__(self, dataset: Any) -> None:
         self.data_set, self._is_plain = dataset, isinstance(dataset, tf.data.Dataset)
         self.is_on_host = self._is_plain and "GPU" not in dataset._variant_tensor.device
@@ -36,32 +56,14 @@ class DatasetBatches:
             told, told
         )
 
-    def sizes(self, batch: Any) -> list[tuple[int, int]]:
-        sizes = []
-        for part in tf.nest.flatten(batch):
-            if isinstance(part, tf.RaggedTensor):
-                rows = np.diff(part.row_splits.numpy())
-                sizes.append((math.prod(part.flat_values.shape), int(rows.max(initial=0))))
-            elif isinstance(part, tf.SparseTensor):
-                sizes.append((part.values.shape[0], math.prod(part.dense_shape.numpy().tolist())))
-            elif isinstance(part, tf.Tensor) and part.dtype == tf.string:  # a model may split it
-                lengths = [len(each) for each in np.array(part.numpy(), object).flat]
-                sizes.append((sum(lengths), max(lengths, default=0)))
-            else:
-                for inner in tf.nest.flatten(part, expand_composites=True):
-                    shape = tuple(inner.shape) if isinstance(inner, tf.Tensor) else ()
-                    sizes.append((math.prod(shape), math.prod(shape[1:])))
-        return sizes
-
     def map_arrays(self, function: Callable[[Any], Any], nest: Any) -> Any:
         with tf.device("CPU:0"):
             return tf.nest.map_structure(lambda x: function(x) if hasattr(x, "shape") else x, nest)
 
-    def serving(self, batches: list[Any]) -> dict[str, Any]:
+    def serving(self, batches: Callable[[], Iterator[Any]]) -> dict[str, Any]:
         """They come with the original's spec, so that a step is traced the same."""
         spec = self.data_set.element_spec
-        dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=spec)
         return dict.fromkeys(("get_tf_dataset", "get_dataset"), lambda: dataset)
 
 

@@ -25,6 +25,7 @@ from tfmem.worker.patches import patch
 class ScriptWatcher:
     sees_every_step, work_in_a_part = True, 300_000
     batches_of, hold_predictions = staticmethod(data.batches_of), data.SkippedPredictions
+    sizes, number_of = staticmethod(data.sizes), staticmethod(eager.number_of)
 
     def __init__(self, events: Events, job: Job) -> None:
         gc.freeze()  # so that a search for leaks need not go through TensorFlow's own objects
@@ -41,7 +42,6 @@ class ScriptWatcher:
             tf.debugging.disable_traceback_filtering()  # it wraps every op that is traced, slowly
             patch("find_devices", _on_discovery)
             patch("start_pass", self._on_pass)
-            patch("next_batch", lambda call: events.next_batch(call.arguments[0], call))
             patch("join_predictions", data.join_with_skipped)
             shared_tracing.install()
             single_trace.install()

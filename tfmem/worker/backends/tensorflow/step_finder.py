@@ -83,6 +83,8 @@ class StepFinder:
     def _did(self, things: set[object]) -> None:
         """Counts a step. With several optimizers, a round of them is one."""
         updates = things - {_LAYER, _GRADIENT}
+        for optimizer in updates:
+            self._events.updated(optimizer)  # type: ignore[arg-type]
         if _GRADIENT in things and self._done <= {_LAYER, _GRADIENT}:
             updates = {_GRADIENT}  # the script updates its weights by hand
         trains = bool(updates & self._round if self._round else updates)
@@ -123,6 +125,7 @@ class StepFinder:
             self._seen(thing)
         if outermost:
             self._count_trace(function, traces)
+            events.given([call.arguments[1:], call.options])
             if _GRADIENT in does:
                 events.trains_on([call.arguments[1:], call.options])
             events.end_stretch(then=around)
@@ -141,6 +144,8 @@ class StepFinder:
         self._seen(_LAYER)
         if call.is_symbolic or not self.is_outermost():
             return None
+        if call.is_outermost:
+            self._events.given(call.inputs)
         if self._events.stretch == "forward":
             if call.is_outermost:
                 self._events.trains_on(call.inputs)

@@ -112,6 +112,20 @@ def is_real(tensor: Any) -> bool:
     return not _on_card(tensor) or bool(driver().tfmemKnows(*_extent(tensor)))
 
 
+def number_of(scalar: Any) -> float | None:
+    """The value of a scalar tensor or variable, unless it is uncomputed."""
+    if not tf.executing_eagerly():
+        return None
+    scalar = getattr(scalar, "_value", scalar)  # as Keras 3 keeps a variable in one of its own
+    tensor = tf.convert_to_tensor(scalar) if isinstance(scalar, tf.Variable) else scalar
+    if not isinstance(tensor, ops.EagerTensor):
+        return tensor.item() if isinstance(tensor, np.ndarray | np.generic) else None
+    if not (tensor.dtype.is_numeric or tensor.dtype.is_bool) or tensor.shape.rank:
+        return None
+    value = is_real(tensor) and (_recall(tensor) if _on_card(tensor) else tensor._numpy_internal())
+    return None if value is False else value.item()
+
+
 def _set(tensor: Any, value: Any) -> None:
     """Gives a tensor its value, or marks it as uncomputed if that is None."""
     if value is None:

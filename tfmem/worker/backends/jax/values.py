@@ -1,0 +1,39 @@
+"""The few values that are real on JAX's simulated card: Keras's scalar variables, as counters."""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfmem.worker.error_boundary import Call
+
+_real = weakref.WeakValueDictionary[int, Any]()  # arrays that were put there from the host
+
+
+def number_of(scalar: Any) -> float | None:
+    array = getattr(scalar, "_value", None) if hasattr(scalar, "assign") else scalar
+    is_real = isinstance(array, np.ndarray | np.generic) or id(array) in _real
+    return np.asarray(array).item() if is_real else None
+
+
+def add_on_host(call: Call) -> Any:
+    """Adds a plain number to a scalar variable, or takes it away, where no kernel would."""
+    variable, change = call.arguments[0], call.get(1, "value")
+    before = variable.value
+    is_eager = isinstance(before, jax.Array) and not isinstance(before, jax.core.Tracer)
+    if not (is_eager and variable.shape == () and isinstance(change, int | float)):
+        return call()
+    sign = -1 if call.function.__name__ == "assign_sub" else 1
+    return variable.assign(np.asarray(before).item() + sign * change)
+
+
+def assign_from_host(call: Call) -> Any:
+    """Copies a plain number to the card, as converting it there would take a kernel."""
+    variable, value = call.arguments[0], call.get(1, "value")
+    if not (isinstance(value, int | float) and variable.shape == ()):
+        return call()
+    array = jax.device_put(np.asarray(value, variable.dtype))
+    _real[id(array)] = array
+    call.set(1, "value", array)
+    return call()

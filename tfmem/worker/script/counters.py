@@ -1,0 +1,113 @@
+"""Counters: the numbers in a script's state that were seen to move steadily, however spelt."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tfmem.worker.script.state import Path, State
+
+_TOLERANCE = 0.1  # between the halves of a long stretch, for what moves only every few steps
+_MOST_PADDED, _MOST_PADDED_IF_ENDLESS = 20_000_000, 100_000  # items of a list
+_LARGEST_EXPONENT = 50
+
+Reading = dict[Path, float]
+
+
+class Rate(NamedTuple):
+    step: float  # that is added in an iteration
+    factor: float = 1  # or by which it is multiplied, as a rate that decays is
+
+
+class Counters:
+    def __init__(self, state: State, rates: dict[Path, Rate]) -> None:
+        """`rates` are those that earlier passes learnt, and are kept up to date."""
+        self._state, self._rates = state, rates
+        self._readings, self._times = deque[Reading](maxlen=3), deque[float](maxlen=3)
+        self._noise: set[Path] | None = None  # the numbers that change all the time, and unsteadily
+        self.seconds_an_iteration = math.inf
+
+    def read(self) -> None:
+        self._readings.append({path: number for path, number, _ in self._state.numbers()})
+        self._times.append(time.monotonic())
+
+    def just_changed(self) -> Reading:
+        """The whole numbers, other than counters, that changed between the last two readings."""
+        before, now = self._readings[-2], self._readings[-1]
+        moving = self._rates.keys() | (self._noise or set())
+        return {
+            path: value
+            for path, value in now.items()
+            if isinstance(value, int) and before.get(path, value) != value
+            if path[-1] in ("number", "variable") and path not in moving
+        }
+
+    def learn(self, half: int) -> None:
+        """Finds the rates from the last three readings, which are `half` iterations apart."""
+        first, middle, last = self._readings
+        known, self.seconds_an_iteration = (
+            dict(self._rates),
+            (self._times[2] - self._times[1]) / half,
+        )
+        self._rates.clear()
+        for path in first.keys() & middle.keys() & last.keys():
+            if rate := _rate(first[path], middle[path], last[path], half, known.get(path)):
+                self._rates[path] = rate
+        if self._noise is None:
+            self._noise = {path for path in self.just_changed() if first.get(path) != middle[path]}
+
+    @property
+    def collects(self) -> bool:
+        return any(path[-1] in ("length", "kept") for path in self._rates)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether one cannot be moved: a dict or an array that grows, or a list that shrinks."""
+        return any(
+            path[-1] == "size" or (path[-1] in ("length", "kept") and rate.step < 0)
+            for path, rate in self._rates.items()
+        )
+
+    def to_milestones(self, index: int) -> Iterator[int]:
+        """The iterations until a count of them comes to a key of a table, such as a schedule."""
+        now = self._readings[-1]
+        own = (
+            now[p]
+            for p, rate in self._rates.items()
+            if rate == (1, 1) and p[-1] == "number" and p in now
+        )
+        for key, count in itertools.product(self._state.milestones(), {index, *own}):
+            if key >= count:
+                yield int(key - count)
+
+    def move(self, iterations: int, is_endless: bool) -> float:
+        """Moves them on. It returns the share of its new items that a list of tensors has kept."""
+        shares = []
+        for path, number, cell in list(self._state.numbers()):
+            if (rate := self._rates.get(path)) is None:
+                continue
+            change, kind = rate.step * iterations, path[-1]
+            if kind in ("length", "kept") and change >= 1 and cell.value:
+                count = min(round(change), _MOST_PADDED_IF_ENDLESS if is_endless else _MOST_PADDED)
+                cell.value.extend(itertools.repeat(cell.value[-1], count))
+                shares += [(len(cell.value) - number) / count] if kind == "kept" else []
+            elif kind in ("number", "variable"):
+                moved = number + (round(change) if isinstance(number, int) else change)
+                if rate.factor != 1:
+                    moved *= math.exp(min(math.log(rate.factor) * iterations, _LARGEST_EXPONENT))
+                if put := cell.value.assign if kind == "variable" else cell.put:
+                    put(moved)
+        return max(shares, default=1)
+
+
+def _rate(a: float, b: float, c: float, half: int, known: Rate | None) -> Rate | None:
+    is_whole = isinstance(c, int)
+    if b != a and math.isclose(b - a, c - b, rel_tol=_TOLERANCE if half > 1 and is_whole else 1e-6):
+        return Rate((c - a) / (2 * half))
+    if not is_whole and a != b and a * b > 0 and math.isclose(b / a, c / b):
+        return Rate(0, (b / a) ** (1 / half))
+    # What moves only every few iterations does not show over two, so it keeps its known rate.
+    is_kept = known and half == 1 and (a != c or 0 < abs(known.step) < 1)
+    return known if known and is_kept and (c - a) * known.step >= 0 else None

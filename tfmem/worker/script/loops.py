@@ -1,0 +1,306 @@
+"""One pass through a loop: which of its iterations run, and which are jumped over.
+
+It runs plainly for as long as anything changes. Once it is steady it jumps, with its counters and
+its data, to the next iteration that may differ: one at which a condition turns, one with a larger
+batch, one of a few that are spread over its range, or one of the last.
+"""
+
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tfmem.capture.scripts import Growth, ScriptPhase
+from tfmem.worker.error_boundary import guarded
+from tfmem.worker.script.counters import Counters, Rate
+from tfmem.worker.script.environment import in_cluster
+from tfmem.worker.script.feeds import Feed, Seen
+from tfmem.worker.script.growth import Rises
+from tfmem.worker.script.sampling import LEAK_STEPS
+from tfmem.worker.script.state import Path
+from tfmem.worker.script.turns import Turns, Visits, Way
+
+if TYPE_CHECKING:
+    from tfmem.worker.script.shortening import Shortening
+
+HORIZON = 1_000_000  # iterations, to which the counters of a loop with no known end are taken
+
+_SEARCHED = 5 * HORIZON  # for a condition that ends such a loop
+_WARM_UP, _FEW_SHAPES = 3, 4
+_LANDINGS, _CLOSE_LANDINGS, _LEAST_STRIDE = 8, 24, 8
+
+
+@dataclass
+class Memory:
+    """What the passes through one loop have learnt."""
+
+    rates: dict[Path, Rate] = field(default_factory=dict)
+    seen: defaultdict[object, Seen] = field(default_factory=lambda: defaultdict(Seen))  # by feed
+    visits: defaultdict[Way, Visits] = field(default_factory=lambda: defaultdict(Visits))
+    shapes: set[object] = field(default_factory=set)  # that its steps were given
+    steps: int = 0
+    spent: float = 0  # seconds, since there was last any new work
+    work: int = -1  # the count of new work as its last pass ended
+    has_jumped: bool = False
+
+
+class Pass:
+    def __init__(
+        self,
+        shortening: "Shortening",
+        memory: Memory,
+        counters: Counters | None,
+        phase: ScriptPhase,
+        site: object = None,
+    ) -> None:
+        """`counters` is None if no code of the user's runs in the loop."""
+        self._shortening, self.memory, self._counters = shortening, memory, counters
+        self.phase, self.turns = phase, Turns(site, memory.visits)
+        self.index, self.length, self.landed_at = 0, math.inf, 0
+        self.unit, self.least_steps = "step", LEAK_STEPS
+        self.is_outer = self.runs_whole = False
+        self.feed: Feed | None = None  # that the loop itself takes from
+        self.ends_with_its_feed = True
+        self.batches_at_once = 1  # that it takes from that in an iteration
+        self.feeds: dict[object, Feed] = {}  # that its body takes from
+        self.shapes: set[object] = set()  # that the steps of this iteration have been given
+        self._positions: dict[Feed, int] = {}
+        self._takes: dict[Feed, int] = {}  # in the latest iteration
+        self._ran = self._jumps = self._new_shapes = self._live = self._peak = 0
+        self._window = self._half = 0  # where the present stretch began, and half its length
+        self._latest_end = math.inf
+        self._is_disturbed, self._rises, self._signs = False, Rises(), (0, 0)
+        self._since, self._work = time.monotonic(), shortening.new_work
+        self._first_steps = self._steps = shortening.steps.copy()
+        self._landings = _LANDINGS if counters and not memory.has_jumped else 0
+        self.is_over = guarded(self._is_over, "loop")
+        for seen in memory.seen.values() if memory.work != shortening.new_work else ():
+            seen.look_again()
+
+    @property
+    def known_length(self) -> float:
+        told = self.feed.length if self.feed and self.ends_with_its_feed else None
+        is_told = told and told < math.inf
+        return min(
+            self.length, math.ceil(told / self.batches_at_once) if told and is_told else math.inf
+        )
+
+    @property
+    def expected_length(self) -> float:
+        return min(self.known_length, self._latest_end)
+
+    @property
+    def is_ending(self) -> bool:
+        length = self.expected_length
+        return self.index + 1 >= (HORIZON if length == math.inf else length)
+
+    def close(self) -> None:
+        self.memory.spent += time.monotonic() - self._since
+        self.memory.work = self._shortening.new_work
+        for feed in self._all_feeds():
+            self.phase.batches_seen = feed.doubt or self.phase.batches_seen
+        self.feed, self.feeds, self._positions, self._takes = None, {}, {}, {}
+        self._counters = self.is_over = None  # or a cycle would keep the script's frames
+        self._shortening.close(self)
+
+    def _all_feeds(self) -> list[Feed]:
+        return list(filter(None, [self.feed, *self.feeds.values()]))
+
+    @property
+    def _has_patience(self) -> bool:
+        """Workers in a cluster have none, as they all have to take the same steps."""
+        spent = self.memory.spent + time.monotonic() - self._since
+        return spent < self._shortening.limit.patience and not in_cluster()
+
+    @property
+    def _tail(self) -> int:
+        """How many of the last iterations are run. A batch may be made a few steps ahead."""
+        return 1 if not self._counters else 2 if self.is_outer else 4
+
+    def _is_over(self) -> bool:
+        """Is called as an iteration is about to begin, which may then be a much later one."""
+        self._observe()
+        is_over = self._is_steady() and self._move_on()
+        self._positions = {feed: feed.position for feed in self.feeds.values()}
+        self._shortening.iterations += 1
+        return is_over
+
+    def _observe(self) -> None:
+        shortening, memory = self._shortening, self.memory
+        steps, self._steps = shortening.steps - self._steps, shortening.steps.copy()
+        self._ran, memory.steps = self._ran + 1, memory.steps + (steps[True] or steps[False])
+        if self._work != shortening.new_work and shortening.limit.may_be_renewed:
+            self._work, self._since, memory.spent = shortening.new_work, time.monotonic(), 0
+        is_new = not self.shapes <= memory.shapes
+        self._new_shapes, memory.shapes, self.shapes = (
+            self._new_shapes + is_new,
+            memory.shapes | self.shapes,
+            set(),
+        )
+        shortening.changes += self.turns.end_iteration(self.index) or is_new
+        self._takes = {
+            feed: feed.position - before
+            for feed, before in self._positions.items()
+            if feed in self.feeds.values()
+        }
+        signs = shortening.changes, sum(each.records for each in memory.seen.values())
+        is_warming_up = self._ran == 1 or (self._ran <= _WARM_UP and self._half > 1)
+        self._is_disturbed |= signs != self._signs and not is_warming_up
+        self._signs, (self._live, unseen, self._peak) = signs, shortening.figures()
+        self._rises.add(self.index, self._live + unseen)
+        shortening.ledger.note(memory, self._growth(unseen) if self._rises.is_sure else None)
+
+    def _growth(self, unseen: int) -> Growth:
+        at, of = self._shortening.position_of(self)
+        rate, where = round(self._rises.rate), self.phase.where or ""
+        return Growth(where, self.unit, max(rate, 1), at, of, self._peak + unseen)
+
+    def _is_steady(self) -> bool:
+        """Whether a stretch of iterations has just ended in which nothing was new."""
+        rises, counters = self._rises, self._counters
+        is_growing = rises.is_worth_waiting_for and not in_cluster()
+        is_waiting = is_growing and (self._has_patience or not rises.is_sure)
+        is_near_the_end = self.known_length - self.index <= self._tail
+        if self.runs_whole or is_near_the_end or (is_waiting and self._half <= 1):
+            self._half = 0
+            return False
+        if not self._half:
+            self._begin_stretch(self._steps_to_take())
+        elif (self.index - self._window) % self._half == 0 and counters:
+            counters.read()
+            if self._half == 1:
+                self.turns.note_visits(self.index, counters.just_changed(), self._live)
+        if self.index - self._window < 2 * self._half and (counters or self._half > 1):
+            return False
+        if counters:
+            counters.learn(self._half)
+        is_disturbed = self._is_disturbed and self._has_patience
+        if is_disturbed and self._jumps and self._landings:
+            self._landings = _CLOSE_LANDINGS
+        self._begin_stretch(0, is_read=True)
+        return not (is_disturbed or is_waiting)
+
+    def _steps_to_take(self) -> float:
+        """The iterations that are still needed to show a leak."""
+        steps = self._steps - self._first_steps
+        each = max((steps[True] or steps[False]) / self._ran, 1)
+        return (self.least_steps - self.memory.steps) / each
+
+    def _begin_stretch(self, iterations: float, is_read: bool = False) -> None:
+        self._window, self._half = self.index, max(math.ceil(iterations / 2), 1)
+        self._is_disturbed = False
+        if self._counters and not is_read:
+            self._counters.read()
+
+    def _move_on(self) -> bool:
+        """Jumps as far as is safe, and returns whether the loop has to be left instead."""
+        self._latest_end = known_end = self._end()
+        has_patience = self._has_patience
+        end = int(HORIZON if known_end == math.inf else known_end)
+        if self.index >= end and known_end == math.inf:
+            return True
+        stop = end - self._tail
+        self.runs_whole = self._is_cheap_to_finish(known_end)
+        if self.runs_whole or self.index >= stop or (has_patience and self._is_blocked()):
+            return False
+        collects = bool(self._counters and self._counters.collects)
+        is_lost = collects and known_end == math.inf and not self._trains
+        if any(feed.seen.is_opaque or (is_lost and feed.behind) for feed in self._all_feeds()):
+            self._shortening.not_reached[f"the end of the loop at {self.phase.where}"] = None
+            return True
+        target = min(stop, self._landing(known_end))
+        turn = self.turns.next(self.index, target + 1, has_patience)
+        if turn is None and target == stop and self._landings and end - self.index <= HORIZON:
+            turn = self.turns.last(self.index, stop, end)
+        self._jump((target if turn is None else turn - 1) - self.index, known_end)
+        return False
+
+    @property
+    def _trains(self) -> bool:
+        return self._steps[True] > self._first_steps[True]
+
+    def _end(self) -> float:
+        """Its count of iterations: by its length, by a condition, or as `next` finds no more."""
+        length = self.known_length
+        by_condition = self.turns.end(self.index, int(min(length, self.index + _SEARCHED)))
+        by_data = [
+            self.index + 1 + (feed.length - feed.position) // each
+            for feed, each in self._takes.items()
+            if each > 0 and feed.length and feed.length < math.inf
+        ]
+        end = min(length, by_condition)
+        for feed in self._takes:
+            feed.ends_the_loop |= end == math.inf
+        return end if end < math.inf else min(by_data, default=math.inf)
+
+    def _is_cheap_to_finish(self, end: float) -> bool:
+        """Whether to run every iteration of an outermost loop, as every epoch may differ."""
+        shortening, now = self._shortening, time.monotonic()
+        if not (self._counters and self.is_outer and shortening.is_outermost(self)) or in_cluster():
+            return False
+        seconds = self._counters.seconds_an_iteration * (end - self.index)
+        allowed = min(shortening.limit.scan_seconds, (now - shortening.began) / 2)
+        return seconds < allowed and not self._jumps
+
+    def _is_blocked(self) -> bool:
+        """Whether something is afoot that a jump would get wrong."""
+        return (
+            self._has_hidden_shapes()
+            or any(feed.seen.is_opaque for feed in self._all_feeds())
+            or bool(self._counters and self._counters.is_stuck)
+            or self.turns.is_unforeseeable()
+        )
+
+    def _has_hidden_shapes(self) -> bool:
+        """Whether its steps get ever new shapes that its items do not show."""
+        is_shown = any(feed.seen.varies for feed in self._all_feeds())
+        return self._new_shapes > _FEW_SHAPES + 2 * self._jumps and not is_shown
+
+    def _landing(self, end: float) -> int:
+        """The next of the iterations that are run in case a size follows a counter."""
+        if not self._counters:
+            return 2**62
+        landings = [2**62, *(self.index + n - 1 for n in self._counters.to_milestones(self.index))]
+        if self._landings and end < math.inf:
+            stride = max(int(end) // self._landings, 3 if self.is_outer else _LEAST_STRIDE)
+            landings.append((self.index // stride + 1) * stride)
+        elif self._landings and self._trains:
+            landings.append(4 ** math.ceil(math.log(self.index + 1, 4) + 0.1))
+        return min(landings)
+
+    def _jump(self, count: int, end: float) -> None:
+        shortening, counters, rises = self._shortening, self._counters, self._rises
+        count = self._skip_items(count - count % self.turns.period, end)
+        if count <= 0:
+            return
+        if self._has_hidden_shapes():
+            self.phase.batches_seen = self.memory.steps
+        is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
+        for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
+            shortening.not_reached[f"every turn of the branch at {condition}"] = None
+        share = counters.move(count, is_endless=end == math.inf) if counters else 1
+        if is_carried:
+            growth = self._growth(shortening.ledger.unseen_beside(self._live))
+            shortening.ledger.carry(
+                growth, int(rises.rate * count * share), self._live, rises.lowest
+            )
+        self.index = self.landed_at = self.index + count
+        self._jumps += 1
+        self.phase.shortened = self.memory.has_jumped = True
+        self._begin_stretch(0)
+
+    def _skip_items(self, count: int, end: float) -> int:
+        """Has each feed skip the items of this many iterations, and returns how many they did."""
+        shortening = self._shortening
+        takes = self._takes | ({self.feed: self.batches_at_once} if self.feed else {})
+        is_needed_whole = end == math.inf or bool(
+            self._counters and self._counters.collects and not self._trains
+        )
+        most = 0 if in_cluster() else shortening.limit.scan_seconds
+        with shortening.fetching():
+            for feed, each in sorted(takes.items(), key=lambda pair: pair[0].only_counts):
+                if each > 0 < count:
+                    seconds = feed.seconds_to_look(most, is_needed_whole)
+                    count = feed.skip(count * each, seconds, shortening.untraced) // each
+        return count
