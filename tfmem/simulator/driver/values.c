@@ -6,8 +6,11 @@
  * values where it can, and names the ops for which it cannot.
  */
 #include <pthread.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "simulator.h"
 
@@ -51,7 +54,18 @@ static void remember(address_t start, const void *content, size_t size)
  * reads as zeros. */
 static void make_up(void *to, size_t size)
 {
-    memset(to, size == 1 && ++flags_filled % FLAGS_BEFORE_FALSE != 0, size);
+    if (size <= SMALL) {
+        memset(to, size == 1 && ++flags_filled % FLAGS_BEFORE_FALSE != 0, size);
+        return;
+    }
+    /* Writing a swapped activation's zeros would take as much of the host's memory, and long.
+     * Pages that are given back read as zeros too. */
+    size_t page = sysconf(_SC_PAGESIZE), head = -(uintptr_t)to % page;
+    size_t whole = (size - head) / page * page;
+    if (madvise((char *)to + head, whole, MADV_DONTNEED) != 0)
+        whole = 0;
+    memset(to, 0, head);
+    memset((char *)to + head + whole, 0, size - head - whole);
 }
 
 void forget_values(address_t start, size_t size)
