@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
 from tfmem.capture.records import Capture, Device
-from tfmem.capture.scripts import Leak, ScriptFacts, ScriptPhase
+from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.units import MIB, format_size
 
 _MANY_SHAPES = 5
@@ -170,7 +170,12 @@ def tensorflow_holds_card(capture: Capture) -> Iterator[Finding]:
 def leak(capture: Capture) -> Iterator[Finding]:
     script, device = _script(capture), groups.fullest_device(capture)
     recompiles = any(phase.compiled_shapes >= _MANY_SHAPES for phase in script.phases)
-    for each in script.leaks:
+    growth, leaks = script.growth, script.leaks
+    if growth and (growth.carried_bytes > device.peak_bytes / 100 or capture.outcome != "ok"):
+        culprit = next((each.piling_up for each in leaks if each.where == "device"), None)
+        leaks = [each for each in leaks if each.where != "device"]
+        yield Finding("leak", _of_growth(growth, device, growth.piling_up or culprit), math.inf)
+    for each in leaks:
         if recompiles and each.where == "host" and not each.piling_up:
             continue  # which xla_recompiles explains
         if each.where == "host" and script.complete and not script.steps:
@@ -179,18 +184,32 @@ def leak(capture: Capture) -> Iterator[Finding]:
         yield Finding("leak", _of_leak(each, device, live), each.bytes_per_step * _A_TRAINING_RUN)
 
 
+def _of_growth(growth: Growth, device: Device, culprit: str | None) -> str:
+    text = f"Live {growth}"
+    end = growth.peak_bytes + growth.bytes_each * ((growth.of or math.inf) - growth.at)
+    if device.limit_bytes and end > device.limit_bytes:
+        text += f", which fills the pool at {growth.fills(device.limit_bytes)}"
+    if growth.carried_bytes:
+        text += f". The iterations that were skipped count for {format_size(growth.carried_bytes)}"
+    return f"{text}. {_what_is_piling_up(culprit)}"
+
+
+def _what_is_piling_up(culprit: str | None) -> str:
+    if culprit:
+        return f"What is piling up: {culprit}."
+    return (
+        "What is piling up is not a tensor or an array that Python holds: look for models or "
+        "functions made inside the loop."
+    )
+
+
 def _of_leak(leak: Leak, device: Device, live: int) -> str:
     memory = "Host memory" if leak.where == "host" else "Live memory"
     text = f"{memory} grows steadily, by {format_size(leak.bytes_per_step)} a step"
     if leak.where == "device" and device.limit_bytes:
         steps = (device.limit_bytes - live) // leak.bytes_per_step
         text += f", and would fill the pool in {steps:,} more"
-    if leak.piling_up:
-        return f"{text}. What is piling up: {leak.piling_up}."
-    return (
-        f"{text}. What is piling up is not a tensor or an array that Python holds: look for "
-        "models or functions made inside the loop."
-    )
+    return f"{text}. {_what_is_piling_up(leak.piling_up)}"
 
 
 def retracing(capture: Capture) -> Iterator[Finding]:

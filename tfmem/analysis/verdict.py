@@ -12,6 +12,7 @@ from tfmem.text import join_words, plural
 from tfmem.units import format_size
 
 _MOST_NAMED = 3
+_SWAPS = "it got through only by swapping to the host, and that fails in some runs"
 
 
 class Evidence(NamedTuple):
@@ -24,7 +25,8 @@ class Evidence(NamedTuple):
     script: ScriptFacts | None = None
     uncomputed: Sequence[str] = ()  # where such a value decided a shape or a branch
     failed_hooks: Sequence[FailedHook] = ()
-    swaps_narrowly: bool = False
+    swaps: bool = False
+    need: int | None = None  # with no bound on the pool, if that was measured
     is_simulated: bool = False
     asked_card: str | None = None  # for which the CPU stood in
     is_foreign: bool = False
@@ -55,36 +57,41 @@ def evidence_of(capture: Capture) -> Evidence:
         script=capture.script,
         uncomputed=capture.invented_ops,
         failed_hooks=capture.failed_hooks,
-        swaps_narrowly=any(map(_swaps_narrowly, capture.devices)),
+        swaps=capture.outcome == "ok" and any(each.swaps_to_host for each in capture.devices),
+        need=device.needed.peak_bytes if device.needed else None,
         is_simulated=device.kind == "simulated",
         asked_card=capture.asked_card,
         is_foreign=capture.is_foreign,
     )
 
 
-def _swaps_narrowly(device: Device) -> bool:
-    """Whether TensorFlow swapped to the host with no tensor's room to spare, which is a race."""
-    largest = max((each.bytes // each.count for each in device.tensors), default=0)
-    return device.swaps_to_host and device.peak_bytes + largest > (device.limit_bytes or 0)
-
-
 def _misfits(evidence: Evidence) -> Iterator[Reason]:
     script, room = evidence.script, evidence.room
     growth = script.growth if script and room else None
-    if caught := script and script.failed_allocations:
-        times = "" if caught == 1 else f" {caught:,} times"
-        yield Reason("out_of_memory", f"it ran out of memory{times} and went on")
+    if script and (caught := script.failed_allocations):
+        times = "" if caught == 1 or script.lost_steps else f" {caught:,} times"
+        yield Reason("out_of_memory", f"it ran out of memory{times} and went on{_cost(script)}")
     elif evidence.misfit == "out_of_memory":
         when = f" at {growth.fills(0)}" if growth and not growth.carried_bytes else ""
         yield Reason("out_of_memory", f"it ran out of memory{when}")
-    elif growth and room and growth.of and growth.peak_bytes + growth.carried_bytes > room:
+    elif growth and room and growth.of and growth.peak_bytes + growth.unheld_bytes > room:
         yield Reason(
             "will_run_out",
             f"{growth}, and at this rate it runs out at {growth.fills(room)}",
             "Stop the growth. If it levels off before then, raise --timeout to see that it does.",
         )
+    if evidence.swaps and room and (evidence.need or 0) > room:
+        yield Reason("swaps_to_host", _SWAPS, "Lower the batch size.")
     if evidence.misfit == "failed":
         yield Reason("too_large_for_an_op", "it is too large for an op, on any card")
+
+
+def _cost(script: ScriptFacts) -> str:
+    if script.lost_steps is None:
+        return ""
+    if script.lost_steps:
+        return f", which cost it {plural(script.lost_steps, 'step')}"
+    return ", and lost no step, as each was done in another way"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -157,9 +164,8 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
         )
     rates = [leak.bytes_per_step for leak in script.leaks if leak.where == "device"]
     growth = script.growth
-    if growth and evidence.room and growth.carried_bytes:
-        # Joining what was kept takes as much again.
-        if evidence.peak + 2 * growth.carried_bytes > evidence.room:
+    if growth and evidence.room and growth.unheld_bytes:
+        if evidence.peak + 2 * growth.unheld_bytes > evidence.room:  # as joining it takes as much
             end = "may not fit by its end" if growth.of else "has no end that tfmem can see"
             yield Reason(
                 "memory_grows",
@@ -199,12 +205,8 @@ def _doubts(evidence: Evidence) -> Iterator[Reason]:
             if scratch.is_assumed
             else "`tfmem plan` gives a batch that fits whichever they are.",
         )
-    if evidence.swaps_narrowly:
-        yield Reason(
-            "swaps_to_host",
-            "it only just fitted, by swapping to the host, and that fails in some runs",
-            "Lower the batch size.",
-        )
+    if evidence.swaps:
+        yield Reason("swaps_to_host", _SWAPS, "Lower the batch size.")
     if evidence.asked_card:
         yield Reason(
             "other_device",

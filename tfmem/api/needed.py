@@ -1,4 +1,4 @@
-"""After an OOM on a simulated card, a second run that finds the peak it was heading for.
+"""After an OOM or a swap on a simulated card, a second run that finds the peak it was heading for.
 
 A larger card would give another answer, as XLA rematerialises to the size of the card it sees.
 """
@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tfmem.analysis.assembly import capture_of_run
+from tfmem.analysis.groups import fullest_device
 from tfmem.capture.records import Capture
 from tfmem.capture.store import Draft
 from tfmem.errors import TfmemError
@@ -16,9 +17,11 @@ from tfmem.launch.launcher import Launcher
 
 
 def with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
-    if capture.outcome != "out_of_memory" or job.kind != "simulated":
+    ran_out, device = capture.outcome == "out_of_memory", fullest_device(capture)
+    if not (ran_out or device.swaps_to_host) or job.kind != "simulated":
         return capture
-    launcher.progress.note("It ran out of memory. Running it again, to find how much it needs.")
+    what = "ran out of memory" if ran_out else "swapped to the host"
+    launcher.progress.note(f"It {what}. Running it again, to find how much it needs.")
     target = replace(job.target, device="simulated")
     again = replace(job, target=target, unbounded=True, quiet=True)
     try:
@@ -30,6 +33,8 @@ def with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
             whole = capture_of_run(Notes(worker.job, answer), draft.path)
     except TfmemError as error:
         launcher.progress.note(f"What it needs is unknown. {error}")
+        return capture
+    if not ran_out and fullest_device(whole).peak_bytes <= (device.limit_bytes or 0):
         return capture
     needs = {
         each.label: replace(each, pool_bytes=None, process_bytes=None, limit_bytes=None)

@@ -37,7 +37,9 @@ class Growth(Struct, frozen=True):
     at: int  # the iteration at which it was last measured
     of: int | None  # None if the loop has no known end
     peak_bytes: int  # at that iteration
+    piling_up: str | None = None
     carried_bytes: int = 0  # the most that the iterations which were skipped would have added
+    unheld_bytes: int = 0  # of those, that were not taken on the card and so are not in the peak
 
     def __str__(self) -> str:
         size = format_size(self.bytes_each)
@@ -171,6 +173,7 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     caches_data: bool = False  # with tf.data
     calls_at_once: int = 1  # of Keras's, in as many threads
     error: ScriptError | None = None
+    lost_steps: int | None = None  # to the failures that it caught, where that was followed
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
     forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results

@@ -80,6 +80,12 @@ def script_notes(capture: Capture) -> list[str]:
             "A simulated run's output is garbage, so changes to these were held back: "
             f"{_some(script.held_back, script.held_back_count)}."
         )
+    if script.forced_branches:
+        lines = _some(script.forced_branches, len(script.forced_branches))
+        notes.append(
+            f"A branch that rests on a result, the time or chance was taken once, to see what it "
+            f"needs (at {lines}). A real run may never take it."
+        )
     if script.invented_reads:
         lines = _some(script.invented_reads, len(script.invented_reads))
         notes.append(

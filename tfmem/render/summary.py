@@ -20,7 +20,7 @@ _OF_A_SCRIPT = (
     *("command", "ending", "exit_status", "steps", "worker", "own_settings", "leaks", "traces"),
     *("big_inputs", "invented_reads", "held_back", "held_back_count", "cause", "cause_text"),
     *("user_line", "complete", "not_reached", "unmeasured_processes", "failed_allocations"),
-    *("skipped_lines", "error"),
+    *("skipped_lines", "error", "growth", "lost_steps", "forced_branches"),
 )
 _OF_A_PHASE = ("kind", "where", "steps", "shortened", "peak_bytes", "batches_seen")
 

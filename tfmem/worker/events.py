@@ -96,6 +96,9 @@ class Watcher(Protocol):
     def number_of(self, scalar: Any) -> float | None:
         """The value of a tensor or a variable, or None if the card has not computed it."""
 
+    def hold(self, size: int) -> object:
+        """An array of this many bytes on the card."""
+
     def batches_of(self, adapter: Any) -> Batches | None:
         """Those of a data adapter of Keras's, or None if it fails, as it then will for Keras."""
 

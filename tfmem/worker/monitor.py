@@ -14,6 +14,7 @@ from typing import Any
 
 from tfmem.capture.scripts import PhaseKind, Sample, ScriptFacts, ScriptPhase
 from tfmem.capture.store import PROFILE_FOLDER
+from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.device.size_errors import is_op_error, outcome_of, outcome_on_card
 from tfmem.errors import NoDeviceError, TfmemError
 from tfmem.job.channel import Channel
@@ -56,6 +57,7 @@ class Monitor:
                 self._phases,
                 self._untraced,
                 lambda: self._figures()[0],
+                self._pool_bytes,
                 self._is_in_a_step,
             )
         self.stretch, self.training_steps, self.other_steps = SETUP, 0, 0
@@ -114,6 +116,12 @@ class Monitor:
         """What is live and the peak, each on the device where it is highest."""
         live, peak = self.watcher.backend.live_and_peak()
         return max(live), max(peak)
+
+    def _pool_bytes(self) -> int:
+        """About the most that the pool of a simulated card can reach."""
+        card, told = self._job.target.simulated_card, self.watcher.backend.read_devices()[0]
+        usual = card.total_bytes - card.reserve_bytes - CONTEXT_RANGE_BYTES[0]
+        return told.limit_bytes or self.session.devices.limit_bytes or usual
 
     def _is_in_a_step(self) -> bool:
         return self.stretch != SETUP or self.watcher.is_tracing()
@@ -202,6 +210,8 @@ class Monitor:
         """Notes an op's failure that the step's size, or the simulation, may have caused."""
         misfit, ran_out_of_data = outcome_on_card(error), type(error).__name__ == "OutOfRangeError"
         may_be_simulations = self._simulated and is_op_error(error) and not ran_out_of_data
+        if misfit == "out_of_memory" and self.shortening:
+            self.shortening.ran_out_of_memory(training=self.stretch not in (SETUP, "inference"))
         if misfit == "failed" or (may_be_simulations and not misfit):
             self._failed_step = f"the end of {self.phase.name}, where an op failed"
 
@@ -299,7 +309,7 @@ class Monitor:
             facts.ending = "steps"
         if self._failed_step and facts.ending == "finished":
             facts.not_reached.append(self._failed_step)
-        facts.not_reached += self.shortening.what_was_not_reached() if self.shortening else []
+        facts.not_reached += self.shortening.finish() if self.shortening else []
         facts.steps, facts.calls_at_once = self.training_steps, self._phases.most_threads
         facts.invented_reads = list(uncomputed.reads)
         compilation = self.watcher.finish()

@@ -50,7 +50,7 @@ class Epochs:
     def __init__(
         self, model: Any, phase: ScriptPhase, shortening: Shortening, epochs: range
     ) -> None:
-        self._model, self._phase, self._shortening, self._all = model, phase, shortening, epochs
+        self._model, self._phase, self._shortening, self.all = model, phase, shortening, epochs
         self.stream: Stream | None = None
         self.length, self.at_once = math.inf, 1  # the batches of an epoch, and of an execution
         self.roots: dict[str, list[Any]] = {}  # with the user's code, by the unit that it runs in
@@ -74,10 +74,10 @@ class Epochs:
     def begin_epoch(self, call: Call) -> None:
         if not self._epochs:
             first = call.get(1, "epoch")  # which a callback may have restored
-            self._all = range(first, self._all.stop)
-            self._epochs = self._open("epoch", len(self._all))
+            self.all = range(first, self.all.stop)
+            self._epochs = self._open("epoch", len(self.all))
             self._epochs.runs_whole = self.runs_whole
-        self.numbers.append(self._all[self._epochs.index])
+        self.numbers.append(self.all[self._epochs.index])
         call.set(1, "epoch", self.numbers[-1])
         self.before_epoch()
         call()
@@ -126,6 +126,8 @@ class Epochs:
             return call()  # type: ignore[no-any-return]
         call.set(1, "epoch", self.numbers[-1])
         call()
+        if self._model.stop_training:
+            self.all = range(self.all.start, self.numbers[-1] + 1)
         epochs.index = before = epochs.index + 1
         if not self._model.stop_training and epochs.index < epochs.length:
             epochs.is_over()

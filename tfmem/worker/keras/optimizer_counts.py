@@ -1,5 +1,6 @@
 """An optimizer's count of its updates, which no kernel adds to on the simulated card."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -18,5 +19,5 @@ def on_read(call: Call) -> Any:
             weakref.finalize(optimizer, shortening.updates.pop, id(optimizer), None)
         if count != _told.setdefault(optimizer, 0) and getattr(variable, "_value", 0) is not None:
             _told[optimizer] = count
-            variable.assign(count)
+            variable.assign(sys.modules["numpy"].int64(count))  # TensorFlow keeps plain numbers
     return call()

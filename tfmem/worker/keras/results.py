@@ -17,12 +17,11 @@ def pad_predictions(source: Batches, picked: list[Any], skipped: int, result: An
     return source.map_arrays(padded, result)
 
 
-def pad_history(history: Any, numbers: list[int]) -> None:
+def pad_history(history: Any, epochs: range) -> None:
     """Gives each skipped epoch an entry, as scripts plot the history and go on from its end."""
-    skipped = numbers[-1] + 1 - numbers[0] - len(numbers)
     for values in history.history.values():
-        values += values[-1:] * skipped
-    history.epoch[-len(numbers) :] = range(numbers[0], numbers[-1] + 1)
+        values += values[-1:] * (len(epochs) - len(history.epoch))
+    history.epoch[:] = epochs
 
 
 def drop_validations(history: Any, wanted: set[int]) -> None:

@@ -133,8 +133,8 @@ class KerasShortening:
             result = call()
         if loop.error:
             call.fail(loop.error)
-        if loop.epochs and loop.epochs.numbers:
-            results.pad_history(result, loop.epochs.numbers)
+        if loop.epochs and loop.phase.shortened:
+            results.pad_history(result, loop.epochs.all)
         if validations:
             results.drop_validations(result, validations)
         if loop.pad and not (loop.predictions and loop.predictions.are_joined):

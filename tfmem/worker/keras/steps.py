@@ -48,5 +48,9 @@ class KerasSteps:
             self._events.trains_on([call.arguments[1:], call.options])
         self._events.given([call.arguments[1:], call.options])
         self._begin(kind)
-        self._end(kind, results := call(), call.arguments[0])
+        try:
+            self._end(kind, results := call(), call.arguments[0])
+        except Exception as error:
+            self._events.step_failed(error)
+            raise
         return results

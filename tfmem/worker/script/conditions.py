@@ -158,7 +158,8 @@ def supposing(values: tuple[Any, ...], answer: bool) -> list[Any]:
 
 def _variables_in(node: ast.AST) -> list[ast.expr]:
     if is_variable(node):
-        return [] if name_of(node) == PROBE else [node]  # type: ignore[list-item]
+        is_read = name_of(node) != PROBE and isinstance(getattr(node, "ctx", None), ast.Load)
+        return [node] if is_read else []  # type: ignore[list-item]
     return [each for child in ast.iter_child_nodes(node) for each in _variables_in(child)]
 
 

@@ -27,6 +27,7 @@ class Counters:
         self._state, self._rates = state, rates
         self._readings, self._times = deque[Reading](maxlen=3), deque[float](maxlen=3)
         self._noise: set[Path] | None = None  # the numbers that change all the time, and unsteadily
+        self._padded: list[tuple[Path, float, int]] = []  # each with its length, and by how much
         self.seconds_an_iteration = math.inf
 
     def read(self) -> None:
@@ -82,9 +83,17 @@ class Counters:
             if key >= count:
                 yield int(key - count)
 
-    def move(self, iterations: int, is_endless: bool) -> float:
-        """Moves them on. It returns the share of its new items that a list of tensors has kept."""
-        shares = []
+    def share_kept(self) -> float:
+        """How much of its padding a list of tensors still has, which a bounded one has shed."""
+        if not self._padded:
+            return 1
+        now = {path: number for path, number, _ in self._state.numbers()}
+        shares = [(now.get(path, 0) - before) / count for path, before, count in self._padded]
+        return min(max(0, *shares), 1)
+
+    def move(self, iterations: int, is_endless: bool) -> None:
+        """Moves them on. A list is padded with its last item, as later code may need its length."""
+        self._padded = []
         for path, number, cell in list(self._state.numbers()):
             if (rate := self._rates.get(path)) is None:
                 continue
@@ -92,14 +101,13 @@ class Counters:
             if kind in ("length", "kept") and change >= 1 and cell.value:
                 count = min(round(change), _MOST_PADDED_IF_ENDLESS if is_endless else _MOST_PADDED)
                 cell.value.extend(itertools.repeat(cell.value[-1], count))
-                shares += [(len(cell.value) - number) / count] if kind == "kept" else []
+                self._padded += [(path, number, count)] if kind == "kept" else []
             elif kind in ("number", "variable"):
                 moved = number + (round(change) if isinstance(number, int) else change)
                 if rate.factor != 1:
                     moved *= math.exp(min(math.log(rate.factor) * iterations, _LARGEST_EXPONENT))
                 if put := cell.value.assign if kind == "variable" else cell.put:
                     put(moved)
-        return max(shares, default=1)
 
 
 def _rate(a: float, b: float, c: float, half: int, known: Rate | None) -> Rate | None:

@@ -3,24 +3,28 @@
 import itertools
 import statistics
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tfmem.capture.scripts import Growth, ScriptFacts
-from tfmem.units import KIB
+from tfmem.units import KIB, MIB
+from tfmem.worker.events import Watcher
 
 SLIGHT = KIB  # an iteration, which is a few scalars
 
-_SURE = 9  # rises, which is more than a warm-up or the batches in flight make
+SURE = 9  # rises, which is more than a warm-up or the batches in flight make
 _LONGEST_WAIT = 32  # iterations
+_ROOM_TO_HOLD = 0.9  # of the pool, beyond which the gaps in it might refuse an array
+_LARGEST_PART = 64 * MIB
 
 
 class Rises:
     """The iterations at which live memory was higher than ever before in a pass."""
 
     def __init__(self) -> None:
-        self._points = deque[tuple[int, int]](maxlen=_SURE)
+        self._points = deque[tuple[int, int]](maxlen=SURE)
         self._index = self.lowest = 0
 
     def add(self, index: int, live: int) -> None:
@@ -45,14 +49,14 @@ class Rises:
 
     @property
     def is_sure(self) -> bool:
-        return len(self._points) == _SURE and self.rate > 0
+        return len(self._points) == SURE and self.rate > 0
 
     @property
     def is_slight(self) -> bool:
         if not self.rate:
             return True
         (before, low), (last, high) = self._points[-2], self._points[-1]
-        return (high - low) / (last - before) <= SLIGHT
+        return max(self.rate, (high - low) / (last - before)) <= SLIGHT
 
     @property
     def is_worth_waiting_for(self) -> bool:
@@ -62,19 +66,34 @@ class Rises:
 
 class _Carried(NamedTuple):
     bytes: int
-    floor: int  # live memory below this shows that the script has let go of them
+    floor: int  # live memory below this shows that the script has let go of what it had kept
+    arrays: list[object]  # that stand in for them on the card, or none if they would not fit
 
 
 class Ledger:
-    """Keeps the bytes that would be live had no iteration been skipped, and the facts on them."""
+    """Adds the bytes that would be live had no iteration been skipped, and keeps the facts.
 
-    def __init__(self, facts: ScriptFacts) -> None:
+    Where they fit they are really taken, so that the peak and all that follows are measured.
+    """
+
+    def __init__(self, facts: ScriptFacts, pool_bytes: Callable[[], int]) -> None:
+        self._pool_bytes = pool_bytes
         self._facts, self._carried = facts, list[_Carried]()
         self._owner: object = None  # the loop that the facts are about
 
-    def unseen_beside(self, live: int) -> int:
-        self._carried = [each for each in self._carried if live >= each.floor]
-        return sum(each.bytes for each in self._carried)
+    def settle(self, live: int) -> tuple[int, int]:
+        """Drops what the script has let go of. It returns its own live bytes, and those added."""
+        own = live - sum(each.bytes for each in self._carried if each.arrays)
+        self._carried = [each for each in self._carried if own >= each.floor]
+        return own, sum(each.bytes for each in self._carried)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._carried
+
+    @property
+    def unheld(self) -> int:
+        return sum(each.bytes for each in self._carried if not each.arrays)
 
     def note(self, owner: object, growth: Growth | None) -> None:
         """Notes how a loop grows, or that it does not. Once growth is carried, its start stays."""
@@ -82,9 +101,16 @@ class Ledger:
         if known is None or (owner is self._owner and not known.carried_bytes):
             self._facts.growth, self._owner = growth, owner
 
-    def carry(self, growth: Growth, size: int, live: int, lowest: int) -> None:
-        self._carried.append(_Carried(size, (live + min(lowest, live)) // 2))
-        known, total = self._facts.growth, self.unseen_beside(live)
-        if known is None or not known.carried_bytes or growth.bytes_each > known.bytes_each:
-            known = replace(growth, carried_bytes=known.carried_bytes if known else 0)
-        self._facts.growth = replace(known, carried_bytes=max(known.carried_bytes, total))
+    def carry(self, growth: Growth, size: int, floor: int, watcher: Watcher) -> None:
+        room = self._pool_bytes() * _ROOM_TO_HOLD
+        is_held = growth.of and not self.unheld and growth.peak_bytes + size < room
+        parts = [min(size - start, _LARGEST_PART) for start in range(0, size, _LARGEST_PART)]
+        known = self._facts.growth or growth
+        if not (self.unheld or known.unheld_bytes):
+            known = replace(growth, carried_bytes=known.carried_bytes)
+        self._carried.append(_Carried(size, floor, list(map(watcher.hold, parts * bool(is_held)))))
+        self._facts.growth = replace(
+            known,
+            carried_bytes=max(known.carried_bytes, sum(each.bytes for each in self._carried)),
+            unheld_bytes=max(known.unheld_bytes, self.unheld),
+        )

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from tfmem.units import MIB
-from tfmem.worker.stack import users_frames
+from tfmem.worker.stack import users_frames, variables_of
 
 _LARGE_BUFFER = MIB // 16
 
@@ -50,7 +50,8 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
 def _name_of_holder(culprits: set[int]) -> str | None:
     """A variable of the user's, or an attribute of one, that holds several of the culprits."""
     for frame in users_frames():
-        names = {**frame.f_globals, **frame.f_locals}
+        with variables_of(frame) as variables:
+            names = {**frame.f_globals, **variables}
         for name, value in list(names.items()):
             if not isinstance(value, type(sys)):
                 names |= {

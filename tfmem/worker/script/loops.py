@@ -16,7 +16,8 @@ from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.counters import Counters, Rate
 from tfmem.worker.script.environment import in_cluster
 from tfmem.worker.script.feeds import Feed, Seen
-from tfmem.worker.script.growth import Rises
+from tfmem.worker.script.growth import SURE, Rises
+from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.state import Path
 from tfmem.worker.script.turns import Turns, Visits, Way
@@ -43,6 +44,8 @@ class Memory:
     spent: float = 0  # seconds, since there was last any new work
     work: int = -1  # the count of new work as its last pass ended
     has_jumped: bool = False
+    grows: bool = False
+    piling_up: str | None = None  # which is empty if it was sought and not found
 
 
 class Pass:
@@ -69,7 +72,8 @@ class Pass:
         self._takes: dict[Feed, int] = {}  # in the latest iteration
         self._ran = self._jumps = self._new_shapes = self._live = self._peak = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
-        self._latest_end = math.inf
+        self._latest_end, self._is_losing = math.inf, False
+        self._to_carry: tuple[Growth, float] | None = None
         self._is_disturbed, self._rises, self._signs = False, Rises(), (0, 0)
         self._since, self._work = time.monotonic(), shortening.new_work
         self._first_steps = self._steps = shortening.steps.copy()
@@ -96,6 +100,9 @@ class Pass:
         return self.index + 1 >= (HORIZON if length == math.inf else length)
 
     def close(self) -> None:
+        self._shortening.count_lost_steps()
+        if self._to_carry:
+            self._follow_growth()
         self.memory.spent += time.monotonic() - self._since
         self.memory.work = self._shortening.new_work
         for feed in self._all_feeds():
@@ -147,14 +154,32 @@ class Pass:
         signs = shortening.changes, sum(each.records for each in memory.seen.values())
         is_warming_up = self._ran == 1 or (self._ran <= _WARM_UP and self._half > 1)
         self._is_disturbed |= signs != self._signs and not is_warming_up
-        self._signs, (self._live, unseen, self._peak) = signs, shortening.figures()
-        self._rises.add(self.index, self._live + unseen)
-        shortening.ledger.note(memory, self._growth(unseen) if self._rises.is_sure else None)
+        self._signs, self._is_losing = signs, shortening.count_lost_steps()
+        self._follow_growth()
 
-    def _growth(self, unseen: int) -> Growth:
+    def _follow_growth(self) -> None:
+        """Growth is carried after the iteration that follows a jump, which may trim a list."""
+        shortening, memory = self._shortening, self.memory
+        if self._to_carry:
+            (growth, size), self._to_carry = self._to_carry, None
+            share = self._counters.share_kept() if self._counters else 1
+            floor = (self._live + min(self._rises.lowest, self._live)) // 2
+            shortening.ledger.carry(growth, int(size * share), floor, shortening.watcher)
+            self._rises = self._rises if share == 1 else Rises()
+        self._live, added, self._peak = shortening.figures()
+        self._rises.add(self.index, self._live + added)
+        if self._ran > 1:
+            memory.grows = self._rises.is_sure or (memory.grows and self._rises.rate > 0)
+            if memory.grows and memory.piling_up is None and not self._rises.is_slight:
+                memory.piling_up = what_is_piling_up("device", SURE) or ""
+            shortening.ledger.note(memory, self._growth() if memory.grows else None)
+
+    def _growth(self) -> Growth:
         at, of = self._shortening.position_of(self)
-        rate, where = round(self._rises.rate), self.phase.where or ""
-        return Growth(where, self.unit, max(rate, 1), at, of, self._peak + unseen)
+        rate = max(round(self._rises.rate), 1)
+        return Growth(
+            self.phase.where or "", self.unit, rate, at, of, self._peak, self.memory.piling_up
+        )
 
     def _is_steady(self) -> bool:
         """Whether a stretch of iterations has just ended in which nothing was new."""
@@ -279,12 +304,12 @@ class Pass:
         is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
         for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
-        share = counters.move(count, is_endless=end == math.inf) if counters else 1
+        if counters:
+            counters.move(count, is_endless=end == math.inf)
         if is_carried:
-            growth = self._growth(shortening.ledger.unseen_beside(self._live))
-            shortening.ledger.carry(
-                growth, int(rises.rate * count * share), self._live, rises.lowest
-            )
+            self._to_carry = self._growth(), rises.rate * count
+        if self._is_losing:
+            shortening.facts.lost_steps = (shortening.facts.lost_steps or 0) + count
         self.index = self.landed_at = self.index + count
         self._jumps += 1
         self.phase.shortened = self.memory.has_jumped = True

@@ -132,7 +132,10 @@ class Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         leave = ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Break()]), node.test)
         target = ast.Name("__tfmem_turn__", ast.Store())
-        loop = ast.For(target, ast.Constant(...), [leave, *node.body], [])
+        endless = ast.parse('__import__("itertools").repeat(None)', mode="eval").body
+        for part in ast.walk(endless):
+            ast.copy_location(part, node.test)
+        loop = ast.For(target, endless, [leave, *node.body], [])
         return self._visit_loop(ast.fix_missing_locations(ast.copy_location(loop, node)))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

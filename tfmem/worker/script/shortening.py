@@ -1,7 +1,9 @@
 """Getting through a whole script on the simulated card, and saying what had to be left out."""
 
 import inspect
+import itertools
 import math
+import operator
 import threading
 import time
 from collections import Counter, defaultdict
@@ -49,16 +51,21 @@ class Shortening:
         phases: Phases,
         untraced: Untraced,
         live_bytes: Callable[[], int],
+        pool_bytes: Callable[[], int],
         is_in_a_step: Callable[[], bool],
     ) -> None:
-        self.limit, self.ledger = TimeLimit(script.timeout or SIMULATED_TIMEOUT), Ledger(facts)
+        self.limit, self.ledger = (
+            TimeLimit(script.timeout or SIMULATED_TIMEOUT),
+            Ledger(facts, pool_bytes),
+        )
         self.untraced, self.is_in_a_step, self._live_bytes = untraced, is_in_a_step, live_bytes
-        self._facts, self._phases, self.began = facts, phases, time.monotonic()
+        self.facts, self._phases, self.began = facts, phases, time.monotonic()
         self.bounded: set[object] = set()  # loops and calls, which will soon end by themselves
         facts.carries_growth = True
         self.steps = Counter[bool]()  # by whether they trained
         self.new_work = self.changes = self.iterations = 0  # counts that only rise
         self.updates = Counter[int]()  # by the identity of each optimizer
+        self._is_failing = self._was_training = False
         self.not_reached: dict[str, None] = {}
         self._conditions: dict[Condition, None] = {}
         self._memories, self._thread = defaultdict[object, Memory](Memory), _Thread()
@@ -71,15 +78,31 @@ class Shortening:
             for value in self.state_of([]).floats():
                 results.note_setting(value)
         self.limit.step()
+        self._is_failing &= self._was_training and not training
         self.steps[training] += 1
         sites.shortening, sites.thread.steps = self, sites.thread.steps + 1
+
+    def ran_out_of_memory(self, training: bool) -> None:
+        """A step has failed. It is lost unless one like it succeeds in the same iteration."""
+        self._is_failing, self._was_training = True, training
+        self.facts.lost_steps = self.facts.lost_steps or 0
+        sites.shortening, sites.thread.steps = self, sites.thread.steps + 1
+
+    def count_lost_steps(self) -> bool:
+        """Returns whether the iteration that has just ended lost its step."""
+        was_lost, self._is_failing = self._is_failing, False
+        if was_lost:
+            self.facts.lost_steps = (self.facts.lost_steps or 0) + 1
+        return was_lost
 
     def found_new_work(self) -> None:
         self.new_work, self.changes = self.new_work + 1, self.changes + 1
         self.limit.renew()
 
     def given(self, inputs: Any) -> None:
-        """Notes the shapes that a step is given."""
+        """Notes the shapes that a step is about to be given."""
+        if not self.ledger.is_empty and not self.is_in_a_step():
+            self.ledger.settle(self._live_bytes())
         if self._thread.passes:
             shapes = tuple(str(getattr(each, "shape", "")) for each in flatten(inputs))
             self._thread.passes[-1].shapes.add(shapes)
@@ -87,7 +110,8 @@ class Shortening:
     def figures(self) -> tuple[int, int, int]:
         """What is live, what skipped iterations would have added to it, and the recent peak."""
         live = self._live_bytes()
-        return live, self.ledger.unseen_beside(live), max(self._phases.take_recent_peak(), live)
+        peak = max(self._phases.take_recent_peak(), live) + self.ledger.unheld
+        return *self.ledger.settle(live), peak
 
     def state_of(self, roots: list[Any]) -> State:
         return State(list(users_frames()), [self.updates, *roots], self.watcher.number_of)
@@ -103,11 +127,11 @@ class Shortening:
         self.bounded.add(loop)
         return loop
 
-    def _open_own_loop(self, site: ForSite, source: Iterator[Any] | None, taken: int) -> Pass:
+    def _open_own_loop(self, site: ForSite, source: Iterator[Any], taken: int) -> Pass:
         place = ((site.file, site.line), *place_of_call()[1:])
         loop = self.open(place, self._phases.loop_at(place), self.state_of([]), site)
         loop.index = taken
-        if source is not None:
+        if not isinstance(source, itertools.repeat) or operator.length_hint(source):
             loop.feed = Feed(source, loop.memory.seen[None], self.watcher, taken)
         return loop
 
@@ -124,6 +148,8 @@ class Shortening:
         """How many of its iterations have gone, over all its passes, and how many there are."""
         at, of = 0.0, 1.0
         for each in self._thread.passes[: self._thread.passes.index(loop) + 1]:
+            if each is not loop and each.feed and each.feed.seen.is_opaque:
+                continue  # whose iterations do different things
             length = each.expected_length
             at, of = (at * length if length < math.inf else 0) + each.index, of * length
         return int(at), int(of) if of < math.inf else None
@@ -181,8 +207,8 @@ class Shortening:
         is_ending = bool(thread.passes) and all(loop.is_ending for loop in thread.passes)
         chosen = decisions.choose(condition, made_up, is_ending)
         if chosen is not None and chosen != made_up and condition.arms[chosen].works:
-            self._facts.forced_branches = list(
-                dict.fromkeys([*self._facts.forced_branches, str(condition)])
+            self.facts.forced_branches = list(
+                dict.fromkeys([*self.facts.forced_branches, str(condition)])
             )
         return chosen
 
@@ -199,6 +225,8 @@ class Shortening:
         loop = f"the loop at {name_of_line(*place[0])}" if place else "a library's loop"
         return f"the end of {loop} or what follows it"
 
-    def what_was_not_reached(self) -> list[str]:
+    def finish(self) -> list[str]:
+        """Returns what was not reached."""
+        self.count_lost_steps()
         branches = (f"the branch at {each}" for each in self._conditions if each.unreached())
         return list(self.not_reached | dict.fromkeys(branches))

@@ -1,11 +1,11 @@
 """What the probes do. Until a script takes a step on the card, that is next to nothing."""
 
-import itertools
 import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.conditions import Condition
 
 if TYPE_CHECKING:
@@ -32,17 +32,16 @@ class ForSite:
 
     def __call__(self, iterable: Any) -> Iterator[Any]:
         self._steps_before = thread.steps
-        return self._items(None if iterable is ... else iter(iterable), thread.steps)
+        return self._items(iter(iterable), thread.steps)
 
-    def _items(self, source: Iterator[Any] | None, steps: int) -> Iterator[Any]:
+    def _items(self, items: Iterator[Any], steps: int) -> Iterator[Any]:
         """No item is kept in a variable here, where it would outlive the script's own."""
-        taken, items = 0, itertools.repeat(None) if source is None else source
-        loop = None
+        taken, loop = 0, None
         try:
             while thread.steps == steps:
                 yield next(items)
                 taken += 1
-            loop = shortening and shortening.open_own_loop(self, source, taken)
+            loop = shortening and shortening.open_own_loop(self, items, taken)
             items = loop.feed if loop and loop.feed else items
             while not (loop and loop.is_over()):
                 yield next(items)
@@ -52,7 +51,7 @@ class ForSite:
             return
         finally:
             if loop:
-                loop.close()
+                guarded(loop.close, "loop")()
 
 
 class NextSite:

@@ -37,6 +37,9 @@ class ScriptWatcher:
     def is_tracing(self) -> bool:
         return False
 
+    def hold(self, size: int) -> object:
+        return jax.numpy.zeros(max(size // 4, 1))
+
     def _wait_for(self, results: Any) -> None:
         if self.backend.is_tracing:  # for otherwise it would only slow the script
             jax.block_until_ready(results)

@@ -1,5 +1,6 @@
 """The few values that are real on JAX's simulated card: Keras's scalar variables, as counters."""
 
+import numbers
 import weakref
 from typing import Any
 
@@ -31,7 +32,7 @@ def add_on_host(call: Call) -> Any:
 def assign_from_host(call: Call) -> Any:
     """Copies a plain number to the card, as converting it there would take a kernel."""
     variable, value = call.arguments[0], call.get(1, "value")
-    if not (isinstance(value, int | float) and variable.shape == ()):
+    if not (isinstance(value, numbers.Real) and variable.shape == ()):
         return call()
     array = jax.device_put(np.asarray(value, variable.dtype))
     _real[id(array)] = array

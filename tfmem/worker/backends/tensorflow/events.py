@@ -53,6 +53,9 @@ class ScriptWatcher:
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
+    def hold(self, size: int) -> object:
+        return tf.zeros([max(size // 4, 1)])
+
     def unraised_error(self) -> None:
         """There is none, as an op raises its own."""
 

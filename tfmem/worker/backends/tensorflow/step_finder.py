@@ -104,12 +104,14 @@ class StepFinder:
         does = self._done_by.setdefault(function, set())
         traces, around = function.experimental_get_tracing_count(), events.stretch
         if outermost:
+            events.given([call.arguments[1:], call.options])
             events.end_stretch(then=around)
         self._tracing.append(does)
         self._depth += 1
         try:
             result = call()
         except Exception as error:
+            events.stretch = "training" if outermost and does - {_LAYER} else events.stretch
             events.step_failed(error)
             raise
         finally:
@@ -125,7 +127,6 @@ class StepFinder:
             self._seen(thing)
         if outermost:
             self._count_trace(function, traces)
-            events.given([call.arguments[1:], call.options])
             if _GRADIENT in does:
                 events.trains_on([call.arguments[1:], call.options])
             events.end_stretch(then=around)
