@@ -178,7 +178,6 @@ _UNDER_TENSORFLOW_2_19 = {
     "raises_nothing[models_kept]": "Keras 3.12 keeps a fitted model's tensors after clear_session",
     "[the weights' gradients]": "the step fails an op later, in the optimizer",
     "tracing_the_step_and_alike": "Keras 3.12's step is still traced twice",
-    "shortened_and_keeps_its_peak": "Python 3.10 cannot tell that a one-line branch has run",
 }
 
 

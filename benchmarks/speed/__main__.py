@@ -1,7 +1,7 @@
 """Usage: python -m benchmarks.speed [PART...]
 
-The parts are albert, bert, cpu, plan, table, run, plan_script, cudnn, jax, llama, report, explain
-and callback. cudnn, jax and llama need the extras [cudnn], [jax] and [hub].
+The parts are albert, bert, cpu, plan, table, run, long_loops, plan_script, cudnn, jax, llama,
+report, explain and callback. cudnn, jax and llama need the extras [cudnn], [jax] and [hub].
 Prints the table of docs/speed.md. Run it on an idle machine.
 """
 
@@ -115,6 +115,15 @@ def run() -> Iterator[Line]:
     yield Line("host memory of 80,000 eager ops / of 8,000", many.host_mib, "MiB", few.host_mib)
 
 
+def long_loops() -> Iterator[Line]:
+    for way, name in (("fit", "`fit`"), ("loop", "its own loop")):
+        short = run_script("long_training.py", way, "10", "1")
+        for what, *counts in (("1,000,000 steps", "1000000", "1"), ("200 epochs", "5000", "200")):
+            long = run_script("long_training.py", way, *counts)
+            assert run_of(long)["verdict"] == "fits"
+            yield Line(f"`run` of {what} in {name} / of 10 steps", long.seconds, "s", short.seconds)
+
+
 def plan_script() -> Iterator[Line]:
     script = [HERE / "scripts/mlp.py", "{batch}"]
     flags = ["--card=t4", "--json", "--output_dir=captures"]
@@ -206,6 +215,7 @@ def main() -> None:
         plan,
         table,
         run,
+        long_loops,
         plan_script,
         cudnn,
         jax,

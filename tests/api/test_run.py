@@ -1,20 +1,22 @@
 """`run` on ordinary scripts."""
 
 import os
+from pathlib import Path
 
 import pytest
 from support import ONE_OP_AT_A_TIME, SCRIPTS, finding_ids, flowing, json_of, requested_peak, slow
 
 import tfmem
+from tfmem.traces.xplane import find_traces, read_trace
 from tfmem.units import MIB
 
-# Of each script, its findings beside greedy_preallocation. Those that are stopped loop for long.
+# Of each script, its findings beside greedy_preallocation.
 FINDINGS = {
     "dense_keras3": {"optimizer_state"},
     "dense_tf_keras": {"optimizer_state"},
-    "sparse_embeddings": {"optimizer_state", "stopped_early"},
+    "sparse_embeddings": {"optimizer_state"},
     "attention": {"attention_quadratic"},
-    "eager_loop": {"stopped_early"},
+    "eager_loop": set(),
     "conv_net": {"batch_norm_unfused"},
     "resnet50": {"batch_norm_unfused"},
     "recurrent": set(),
@@ -34,10 +36,19 @@ def run(once):
     return run_script
 
 
+def large_requests(result):
+    """The sizes of what a run's ops asked for, but for their scratch space."""
+    events = read_trace(*find_traces(Path(result["profile_dir"]))).events
+    [own] = (
+        each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")
+    )
+    return {each.requested for each in own if each.op and not each.scratch and each.requested > MIB}
+
+
 def run_healthy(run, script):
     result = run(script, env=ALWAYS_ALIKE)
     [device] = result["devices"]
-    assert result["verdict"] == ("unknown" if "stopped_early" in FINDINGS[script] else "fits")
+    assert result["verdict"] == "fits"
     assert result["script"]["steps"] > 0
     assert set(finding_ids(result)) == {"greedy_preallocation", *FINDINGS[script]}
     assert sum(device["peak"].values()) == device["peak_bytes"]
@@ -50,14 +61,16 @@ def run_healthy(run, script):
     ["dense_keras3", "sparse_embeddings", *slow("dense_tf_keras", "attention", "eager_loop")],
 )
 def test_a_script_asks_for_what_it_does_with_real_arithmetic(run, script):
-    """With its ops in one order, it is within a tenth. In any other, the report gives the bound."""
-    simulated, on_cpu = run_healthy(run, script), ["--device=cpu", "--steps=3"]
+    """The same tensors are asked for. Their peak rests on the order of ops, within a stated bound.
+
+    Nothing fixes that order on the CPU, whose executor goes by how long each kernel has taken.
+    """
+    simulated, real = run_healthy(run, script), run(script, flags=["--device=cpu", "--steps=3"])
     batches_a_step = 2 if script == "dense_tf_keras" else 1  # by steps_per_execution
     assert simulated["script"]["steps"] * batches_a_step >= 32
-    in_order, in_any_order = (run(script, flags=on_cpu, env=env) for env in (ALWAYS_ALIKE, None))
-    assert in_order["script"]["steps"] == in_any_order["script"]["steps"] == 3
-    assert requested_peak(simulated) == pytest.approx(requested_peak(in_order), rel=0.1)
-    assert 0.9 < requested_peak(in_any_order) / requested_peak(simulated) < 1.5
+    assert real["script"]["steps"] == 3
+    assert large_requests(simulated) == large_requests(real) != set()
+    assert 0.9 < requested_peak(real) / requested_peak(simulated) < 1.5
     assert "by up to half" in flowing(str(tfmem.load(simulated["capture_dir"])))
     [device] = simulated["devices"]
     assert device["peak"]["optimizer"] > 0

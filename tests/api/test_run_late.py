@@ -85,6 +85,12 @@ for _ in range(10**6): kept = [*kept, step()][-7000:]
     assert peaks == pytest.approx([9000 * MIB, 8000 * MIB, 7000 * MIB], rel=0.02)
 
 
+def test_growth_with_no_end_in_sight_is_unknown(run_source):
+    source = f"{TRAINING}while True: kept.append(step())"
+    [run] = json_of(run_source(source, "--card=t4", *HURRIED))["runs"]
+    assert [each["id"] for each in run["verdict_reasons"]] == ["memory_grows"]
+
+
 @pytest.mark.parametrize(
     ("instead", "cost"), [("pass", "which cost it 300 steps"), ("step()", "and lost no step")]
 )
@@ -99,6 +105,6 @@ for index in range(1000):
     assert cost in run["verdict_reasons"][0]["text"]
 
 
-@pytest.mark.parametrize("number", [1, 4])
+@pytest.mark.parametrize("number", [6, 12])
 def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(tmp_path, number):
     assert compare(generate(0, number), tmp_path).result == "right"

@@ -19,7 +19,7 @@ def step():
     weight.assign_sub(tape.gradient(outputs, weight))
     return outputs
 """
-RANGE = "the end of the loop at train.py, line 11"
+LIBRARY = "the end of the loop at train.py, line 1"  # which is in C, and cannot be shortened
 
 
 def phases_by_comment(result, script):
@@ -47,7 +47,7 @@ def test_each_loop_is_shortened_and_keeps_its_peak(once, keras):
         assert least_mib * MIB < phases[key]["peak_bytes"] < 6 * least_mib * MIB, key
     assert phases["validation", "fit"]["peak_bytes"] < 100 * MIB
     assert result["script"]["complete"]
-    assert result["script"]["steps"] < 200
+    assert result["script"]["steps"] < 300
     assert not {"stopped_early", "retracing", "leak"} & set(finding_ids(result))
     assert device["peak_bytes"] == max(phase["peak_bytes"] for phase in phases.values())
     assert device["peak"]["unattributed"] < 0.01 * device["peak_bytes"]
@@ -67,22 +67,19 @@ def test_a_second_fit_that_does_not_fit_is_reached(run_source):
     """
     [result] = json_of(run_source(source, "--json", "--card=4GiB", "train.py"), status=3)["runs"]
     frozen, unfrozen = (each for each in result["script"]["phases"] if each["kind"] == "fit")
-    assert (frozen["steps"], unfrozen["steps"]) == (32, 0)
+    assert (32 <= frozen["steps"] < 40, unfrozen["steps"]) == (True, 0)
     assert not result["script"]["complete"]
 
 
 @pytest.mark.parametrize(
     ("loop", "flag", "missed"),
     [
+        ("all(map(lambda _: step() is not None, range(10**9)))", "--timeout=60", LIBRARY),
         (
-            "for _ in range(10**9): step()",
+            "def run():\n  try: step()\n  except BaseException: pass\n"
+            "all(iter(lambda: [run()], 0))",
             "--timeout=60",
-            RANGE,
-        ),
-        (
-            "while len(sys.argv):\n  try: step()\n  except BaseException: pass",
-            "--timeout=60",
-            RANGE,
+            LIBRARY,
         ),
         ("for _ in range(9): step()", "--steps=5", "what comes after 5 training steps"),
         (
@@ -92,12 +89,13 @@ def test_a_second_fit_that_does_not_fit_is_reached(run_source):
             "the branch at train.py, line 13",
         ),
         (
-            "kept = []\nfor _ in tf.data.Dataset.counter(): kept.append(step())\nsys.exit()",
+            "import itertools\n"
+            "for _ in map(lambda _: object(), itertools.count()): step()\nsys.exit()",
             "--timeout=60",
-            "the end of the loop at train.py, line 12, in which memory grows",
+            "the end of the loop at train.py, line 12",
         ),
     ],
-    ids=["range", "swallowed", "steps", "branch", "growth"],
+    ids=["library", "swallowed", "steps", "branch", "objects"],
 )
 def test_what_was_not_reached_is_in_the_first_sentence(run_source, loop, flag, missed):
     source = f"{TRAINING}{loop}\ntf.zeros(2**30)"

@@ -122,7 +122,7 @@ def last_turn_of_a_branch():
 @case
 def result_that_improves_and_then_stops():
     best, waited = 0.0, 0
-    for epoch in range(300):
+    for epoch in range(300):  # noqa: B007
         if (accuracy := train()[1]) > best:
             best, waited = accuracy, 0
             came("improved")

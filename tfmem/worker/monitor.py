@@ -209,6 +209,8 @@ class Monitor:
     def step_failed(self, error: Exception) -> None:
         """Notes an op's failure that the step's size, or the simulation, may have caused."""
         misfit, ran_out_of_data = outcome_on_card(error), type(error).__name__ == "OutOfRangeError"
+        if self.shortening and self.shortening.has_pipeline_failed:
+            ran_out_of_data, self.shortening.has_pipeline_failed = True, False
         may_be_simulations = self._simulated and is_op_error(error) and not ran_out_of_data
         if misfit == "out_of_memory" and self.shortening:
             self.shortening.ran_out_of_memory(training=self.stretch not in (SETUP, "inference"))

@@ -21,6 +21,7 @@ _LIBRARIES = (
     *(f"{entry}/" for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))),
     *(f"{entry}/{name}/" for entry in sys.path for name in (*_FRAMEWORKS, *_BESIDE)),
 )
+_REFERENCES = 3  # to a frame's variables: its own, one in a name, and the count's
 # Code that only hands a tensor's value on.
 _TENSOR_PLUMBING = (
     *("tfmem.worker", "numpy", "keras.src.backend.common.variables"),
@@ -77,10 +78,11 @@ def users_frames() -> Iterator[FrameType]:
 def variables_of(frame: FrameType) -> Iterator[Mapping[str, Any]]:
     """A frame's variables. Before Python 3.13 a function's are a copy, which would keep tensors."""
     variables = frame.f_locals
+    is_own = sys.getrefcount(variables) <= _REFERENCES  # or the script has kept `locals()`
     try:
         yield variables
     finally:
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
+        if is_own and frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
             variables.clear()
 
 

@@ -41,7 +41,11 @@ class Stream:
             feed.length, feed.last_of = self._count or feed.length, self.last_of
             feed.is_fixed |= self.are_alike
             self.feed = feed
-            yield from feed
+            try:
+                yield from feed
+            except Exception:
+                self._shortening.has_pipeline_failed = True
+                raise
             if not (self.goes_on and feed.position):
                 return
 

@@ -48,6 +48,18 @@ def _stops_fit(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assign) and name_of(statement.targets[0]) == "stop_training"
 
 
+def _is_text(node: ast.AST) -> bool:
+    is_constant = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return is_constant or isinstance(node, ast.JoinedStr)
+
+
+def _names_a_text(node: ast.AST) -> bool:
+    """As `label = "cat"` does. A later branch on that name is followed by itself."""
+    return (
+        isinstance(node, ast.Assign) and type(node.targets[0]) is ast.Name and _is_text(node.value)
+    )
+
+
 def _way_out(block: Sequence[ast.stmt], in_loop: bool) -> Literal["", "loop", "fit", "script"]:
     last = block[-1] if block else None
     if isinstance(last, ast.Break) or (in_loop and isinstance(last, ast.Return)):
@@ -60,11 +72,12 @@ def _way_out(block: Sequence[ast.stmt], in_loop: bool) -> Literal["", "loop", "f
 
 def _arm(test: ast.expr, block: list[ast.stmt], rest: list[ast.stmt], in_loop: bool) -> Arm:
     code = [each for each in (*block, *rest) if not _stops_fit(each)]
-    called = {name_of(node.func) for node in _walk(code) if isinstance(node, ast.Call)}
+    calls = (node.func for node in _walk(code) if isinstance(node, ast.Call))
+    called = {name_of(each) for each in calls if name_of(getattr(each, "value", each)) != "plt"}
     saving = set(filter(_SAVING.fullmatch, called))
     changes = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Yield, ast.YieldFrom)
     works = not all(map(_PRINTING.fullmatch, called - saving)) or any(
-        isinstance(node, changes) for node in _walk(code)
+        isinstance(node, changes) and not _names_a_text(node) for node in _walk(code)
     )
     divisions = (n for n in _walk(code) if isinstance(getattr(n, "op", None), _DIVISIONS))
     divisors = _walk(getattr(node, "right", None) or node.value for node in divisions)  # type: ignore[attr-defined]
@@ -80,3 +93,7 @@ def arms_of(branch: ast.If, rest: list[ast.stmt], in_loop: bool) -> tuple[Arm, A
         return _arm(branch.test, block, rest if is_skipped else [], in_loop)
 
     return arm(branch.orelse, branch.body), arm(branch.body, branch.orelse)
+
+
+def arms_of_choice(choice: ast.IfExp) -> tuple[Arm, Arm]:
+    return Arm(works=not _is_text(choice.orelse)), Arm(works=not _is_text(choice.body))

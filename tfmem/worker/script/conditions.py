@@ -65,6 +65,7 @@ class Condition:
         self.builds = function in ("__init__", "build")  # by settings, however they were reached
         self.taken = [0, 0]  # how often it was false, and true
         self.rests_on_results = self.is_in_doubt = False
+        self.is_open = True  # whether tfmem may still have to give its answer
         self.times_read, self.read_at = 0, -1
         self.recorded: dict[int, Any] = {}  # by each term's place, until the test has its answer
         self._calls: list[ast.expr] = []
@@ -126,7 +127,7 @@ class Condition:
                 except Exception:  # which the test has avoided by asking something else first
                     value = Unread.SKIPPED
                 is_float = isinstance(value, float) and not results.is_setting(value)
-                is_decided = term.name in results.decided_names and isinstance(value, int)
+                is_decided = term.name in results.decided_names and isinstance(value, int | str)
                 values.append(Unread.RESULT if has_results and (is_float or is_decided) else value)
         for term, value in zip(self.terms, values, strict=True):
             if value is Unread.RESULT and (call := term.within) is not None:

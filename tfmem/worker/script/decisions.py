@@ -25,3 +25,10 @@ def choose(condition: Condition, made_up: bool, is_ending: bool) -> bool | None:
         if matters and may_leave and not condition.taken[answer]:
             return answer
     return not made_up if leaving[made_up] and not leaving[not made_up] else made_up
+
+
+def is_unsettled(condition: Condition) -> bool:
+    """Whether there is an arm that is still to be taken, or one to be kept from leaving."""
+    return not condition.is_kept and (
+        not all(condition.taken) or any(arm.leaves for arm in condition.arms)
+    )

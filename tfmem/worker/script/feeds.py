@@ -12,6 +12,7 @@ import threading
 import time
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
 from types import GeneratorType
@@ -40,7 +41,7 @@ class Seen:
     has_ended: bool = False  # since then
     length: int | None = None  # of a pass that was seen to end
     short: tuple[int, Any] | None = None  # such a length, and the short batch at its end
-    is_opaque: bool = False  # an item was something else than arrays, numbers or text
+    is_opaque: bool = False  # an item was not arrays, numbers or text, and so cannot be compared
 
     def look_again(self) -> None:
         self.looked, self.has_ended = 0, False
@@ -125,6 +126,7 @@ class Feed:
         self.is_on_host = all(each.is_on_host for each in declared if each)
         self.ends_the_loop = True  # when its length is reached, though the source has more
         self.last_of: Callable[[Any], Any] | None = None  # makes the short batch from a whole one
+        self.steps = Counter[bool]()  # that the script has taken, by whether they trained
         self.behind = 0  # how many items were skipped and not taken from the source
         self._held: list[Any] = []
         self._error: Exception | None = None
@@ -155,12 +157,14 @@ class Feed:
         if error := self._error:
             self._error = None
             raise error
+        trained = self.steps[True]
         try:
             item = next(self.iterator)
         except StopIteration:
             self.seen.has_ended |= not self.behind
             self.seen.length = self.length = self.position + len(self._held)
             raise
+        self.seen.is_opaque |= self.steps[True] != trained  # so it is the training itself
         self._note_counts(_counts(item))
         if self.behind:
             item = _shifted(item, ((step or 0) * self.behind for step in self._steps))

@@ -55,7 +55,10 @@ class Forecast:
     def _rates(self) -> list[float]:
         indexes, rows = zip(*self._readings, strict=True)
         columns = zip(*rows, strict=True)
-        return [_rate(list(zip(indexes, column, strict=True))) for column in columns]
+        rates = (_rate(list(zip(indexes, column, strict=True))) for column in columns)
+        # A shape that comes and goes is a batch's, and the largest batch is run in any case.
+        pairs = zip(self.condition.terms, rates, strict=True)
+        return [0 if term.name == "shape" and math.isnan(rate) else rate for term, rate in pairs]
 
     def _steps(self) -> list[Any]:
         """How much each term of the test rises from one reading to the next."""

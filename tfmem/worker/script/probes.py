@@ -15,7 +15,7 @@ from typing import Any
 
 from tfmem.worker.error_boundary import Call, hooked
 from tfmem.worker.script import results
-from tfmem.worker.script.arms import PROBE, Arm, arms_of, assigned_in, name_of
+from tfmem.worker.script.arms import PROBE, Arm, arms_of, arms_of_choice, assigned_in, name_of
 from tfmem.worker.script.conditions import PURE, Condition, is_variable
 from tfmem.worker.script.sites import ForSite, NextSite, answer
 from tfmem.worker.stack import is_users_file
@@ -153,7 +153,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._condition(node.test, (Arm(works=True), Arm(works=True)))
+        node.test = self._condition(node.test, arms_of_choice(node))
         return node
 
     def _visit_answer(self, node: ast.Assign | ast.Return) -> ast.AST:

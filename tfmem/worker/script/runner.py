@@ -57,9 +57,6 @@ class ScriptRunner:
             environment.keep_xla_flags()
         environment.keep_tensorflows_log()
         self._shortens = self._simulated and script.steps is None
-        self._with_probes = guarded(
-            probes.compiled if self._shortens else lambda *_: None, "rewrite"
-        )
         if self._shortens:
             probes.install()
 
@@ -117,7 +114,8 @@ class ScriptRunner:
                 code = pkgutil.read_code(file) if name.endswith(".pyc") else None
                 if not code:
                     code = compile(source := file.read(), path, "exec", dont_inherit=True)
-                    code = self._with_probes(source, path) or code
+                    if self._shortens:
+                        code = guarded(probes.compiled, "rewrite")(source, path) or code
             exec(code, vars(main))
 
     def _end_with(self, status: int) -> None:

@@ -66,6 +66,7 @@ class Shortening:
         self.new_work = self.changes = self.iterations = 0  # counts that only rise
         self.updates = Counter[int]()  # by the identity of each optimizer
         self._is_failing = self._was_training = False
+        self.has_pipeline_failed = False  # the script's own, inside the step that is under way
         self.not_reached: dict[str, None] = {}
         self._conditions: dict[Condition, None] = {}
         self._memories, self._thread = defaultdict[object, Memory](Memory), _Thread()
@@ -133,6 +134,7 @@ class Shortening:
         loop.index = taken
         if not isinstance(source, itertools.repeat) or operator.length_hint(source):
             loop.feed = Feed(source, loop.memory.seen[None], self.watcher, taken)
+            loop.feed.steps = self.steps
         return loop
 
     def close(self, loop: Pass) -> None:
@@ -179,8 +181,8 @@ class Shortening:
     def _decide(self, condition: Condition, value: Any, frame: FrameType) -> bool | None:
         """Reads a condition, and returns the answer that the script is to get if tfmem gives it."""
         thread, is_new = self._thread, condition.read_at != self.iterations
-        is_open = condition.times_read < _FIRST_READINGS or condition.rests_on_results
-        if not (is_open or (is_new and thread.passes)):
+        condition.read_at = self.iterations
+        if not (condition.is_open or thread.passes):
             return None
         is_in_the_data = (
             thread.is_fetching
@@ -191,14 +193,14 @@ class Shortening:
         values = condition.read(frame, self.watcher.number_of, has_results)
         self._conditions[condition], inner = None, None
         if thread.passes and is_new:
-            condition.read_at = self.iterations
             for loop in reversed(thread.passes):
                 forecast = loop.turns.forecast(condition, is_in_the_data)
                 forecast.add(loop.index, values, loop.landed_at)
                 forecast.inner, inner = inner or forecast.inner, forecast
+        condition.is_open = condition.times_read < _FIRST_READINGS
         if not (has_results and condition.is_up_to_a_result(values)):
             return None
-        condition.rests_on_results = True
+        condition.rests_on_results, condition.is_open = True, decisions.is_unsettled(condition)
         is_tensor = getattr(value, "shape", None) is not None and not hasattr(value, "itemsize")
         if is_tensor and self.watcher.number_of(value) is None:
             made_up = False

@@ -70,7 +70,9 @@ class NextSite:
 def answer(condition: Condition, value: Any) -> Any:
     """What the script is to take a condition's value to be."""
     try:
-        chosen = shortening.decide(condition, value, sys._getframe(3)) if shortening else None
+        chosen = None
+        if shortening and (condition.is_open or condition.read_at != shortening.iterations):
+            chosen = shortening.decide(condition, value, sys._getframe(3))
     finally:
         condition.recorded.clear()
     if chosen is None:

@@ -1,8 +1,10 @@
 """Finding the numbers that a script keeps, wherever it keeps them."""
 
 import argparse
+import contextlib
 import functools
 import inspect
+import numbers
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -45,24 +47,26 @@ class State:
 
     def numbers(self) -> Iterator[tuple[Path, float, Cell]]:
         for cell in self._cells():
-            value = cell.value
-            kind: Kind
-            if isinstance(value, int | float):
-                kind, number = "number", None if isinstance(value, bool) else value
-            elif isinstance(value, list | deque):
-                is_plain = not value or isinstance(value[-1], int | float | str)
-                kind, number = "length" if is_plain else "kept", len(value)
-            elif isinstance(value, dict | set):
-                kind, number = "size", len(value)
-            elif not hasattr(type(value), "shape") or not hasattr(type(value), "dtype"):
-                continue
-            elif value.shape != ():
-                kind, number = "size", value.shape[0] if value.shape else None
-            else:
-                kind = "variable" if hasattr(value, "assign") else "number"
-                number = self._number_of(value) if kind == "variable" else None
-            if number is not None:
-                yield (*cell.path, kind), number, cell
+            with contextlib.suppress(Exception):  # as a closed file's array has no shape
+                kind, number = self._number_in(cell.value)
+                if number is not None:
+                    yield (*cell.path, kind), number, cell
+
+    def _number_in(self, value: Any) -> tuple[Kind, float | None]:
+        if isinstance(value, int | float):
+            return "number", None if isinstance(value, bool) else value
+        if isinstance(value, list | deque):
+            is_plain = not value or isinstance(value[-1], int | float | str)
+            return "length" if is_plain else "kept", len(value)
+        if isinstance(value, dict | set):
+            return "size", len(value)
+        if not (hasattr(type(value), "shape") and hasattr(type(value), "dtype")):
+            return "number", None
+        if value.shape != ():
+            return "size", value.shape[0]
+        if hasattr(value, "assign"):
+            return "variable", self._number_of(value)
+        return "number", value.item() if isinstance(value, numbers.Number) else None  # type: ignore[attr-defined]
 
     def _cells(self) -> Iterator[Cell]:
         pending = deque(Cell((index,), root, None) for index, root in enumerate(self._roots))
@@ -86,7 +90,10 @@ class State:
                 seen.add(id(cell.value))
                 yield cell
                 if not is_number and len(cell.path) < _DEEPEST:
-                    pending += _within(cell.value, cell.path)
+                    with contextlib.suppress(
+                        Exception
+                    ):  # as it may have no attributes, or be in use
+                        pending += _within(cell.value, cell.path)
 
 
 def _is_users(thing: type | ModuleType) -> bool:
@@ -119,10 +126,7 @@ def _within(value: Any, path: Path) -> list[Cell]:
     if isinstance(value, type):
         set_ = functools.partial(setattr, value)
         return _entries(vars(value), path, set_, vars(value)) if _is_users(value) else []
-    try:
-        own = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return []
+    own = object.__getattribute__(value, "__dict__")
     cells = _entries(own, path, own.__setitem__, own)
     if _is_users(type(value)):
         return [*cells, Cell((*path, "class"), type(value), None)]

@@ -77,7 +77,8 @@ class Turns:
         """Whether an arm ends this loop, and not by a result."""
         condition, out = way[0], way[0].arms[way[1]].leaves
         is_own = out in ("fit", "script") or (out == "loop" and condition.loop is self._site)
-        return is_own and not condition.rests_on_results
+        is_in_the_data = self.forecasts[condition].is_in_the_data
+        return is_own and not (condition.rests_on_results or is_in_the_data)
 
     def _is_unsettled(self, way: Way) -> bool:
         condition, answer = way
@@ -91,7 +92,7 @@ class Turns:
         if condition.taken[answer]:
             is_affordable = has_patience or self._visits[way].count < _LEAST_VISITS
             return self._is_unsettled(way) and is_affordable
-        return condition.is_kept or any(arm.works or arm.saves for arm in condition.arms)
+        return condition.is_kept or any(a.works or a.saves or a.leaves for a in condition.arms)
 
     def end(self, index: int, stop: int) -> float:
         """The count of iterations after which a condition leaves the loop."""
