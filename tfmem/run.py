@@ -41,7 +41,7 @@ _FLAGS = (
             float,
             None,
             "Seconds that the script may take; 900 on a simulated card, where a loop that cannot "
-            "be shortened gets a thirtieth of it.",
+            "be shortened gets at most a thirtieth of it.",
         ),
     }
     | flags.STRICT

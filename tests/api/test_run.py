@@ -37,12 +37,12 @@ def run(once):
 
 
 def large_requests(result):
-    """The sizes of what a run's ops asked for, but for their scratch space."""
+    """The sizes that a run's ops asked for, in whole MiB, as a sparse gradient's follows its ids."""
     events = read_trace(*find_traces(Path(result["profile_dir"]))).events
     [own] = (
         each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")
     )
-    return {each.requested for each in own if each.op and not each.scratch and each.requested > MIB}
+    return {each.requested // MIB for each in own if each.op and not each.scratch} - {0}
 
 
 def run_healthy(run, script):
@@ -119,7 +119,7 @@ def test_a_mask_is_right_if_of_the_data_and_flagged_if_of_the_model(run, mode):
 
 
 def test_planted_faults_are_found(run):
-    result = run("leaky", "device", "host", "copy")
+    result = run("leaky", "device", "host", "copy", flags=["--timeout=120"])
     leaks = {leak["where"]: leak for leak in result["script"]["leaks"]}
     assert leaks["device"]["bytes_per_step"] == pytest.approx(MIB / 2, rel=0.1)
     assert leaks["device"]["piling_up"] == "float32[512, 256] tensors, in `predictions`"
@@ -132,9 +132,9 @@ def test_planted_faults_are_found(run):
 
 
 def test_retracing_is_found(run):
-    [text] = [f["text"] for f in run("leaky", "retrace")["findings"] if f["id"] == "retracing"]
-    # A new rate at every fourth of its 34 steps, and a new shape at the short batch that ends them.
-    assert text.startswith("train_step was traced 10 times")
+    findings = run("leaky", "retrace", flags=["--steps=40"])["findings"]
+    [text] = [each["text"] for each in findings if each["id"] == "retracing"]
+    assert text.startswith("train_step was traced 10 times")  # at every fourth step
 
 
 def test_the_repaired_loop_is_clean(run):

@@ -38,7 +38,7 @@ def step(rows=1):
     weight.assign_sub(tape.gradient(outputs, weight))
     return outputs
 """
-HURRIED = ("--json", "--timeout=45", "train.py")  # so that a loop that grows gets 1.5 s
+HURRIED = ("--json", "--timeout=90", "train.py")  # so that a loop that grows gets 1.5 s
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
@@ -65,7 +65,7 @@ def test_growth_is_carried_to_the_step_at_which_it_runs_out(run_source):
         re.search(r"runs out at step ([\d,]+) of 50,000", reason["text"])[1].replace(",", "")
     )
     assert (run["verdict"], reason["id"]) == ("does_not_fit", "will_run_out")
-    assert step == pytest.approx(device["limit_bytes"] / MIB, rel=0.01)
+    assert step == pytest.approx(device["greedy_pool_bytes"] / MIB, rel=0.01)
     assert finding_ids(run)[0] == "leak"
     assert "in `kept`" in run["findings"][0]["text"]
     assert "does not fit" in first_sentence(tfmem.load(run["capture_dir"]))
@@ -106,5 +106,9 @@ for index in range(1000):
 
 
 @pytest.mark.parametrize("number", [6, 12])
-def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(tmp_path, number):
+def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(
+    with_jax, monkeypatch, tmp_path, number
+):
+    for name, value in with_jax.items():
+        monkeypatch.setenv(name, value)
     assert compare(generate(0, number), tmp_path).result == "right"

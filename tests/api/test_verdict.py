@@ -55,7 +55,7 @@ def reasons_of(record):
     [
         ("", 100, "fits", [], (0, 0)),
         ("", 2000, "does_not_fit", ["out_of_memory"], (3, 3)),
-        ("if tf.reduce_sum(step(9)) > 0: pass", 100, "unknown", ["uncomputed_values"], (0, 5)),
+        ("tf.ones(int(tf.argmax(step(9)[0])))", 100, "unknown", ["uncomputed_values"], (0, 5)),
     ],
 )
 def test_every_output_and_the_plan_agree(tmp_path, then, batch, verdict, reasons, statuses):

@@ -25,6 +25,7 @@ from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.shortening import Shortening
 
 _LEAST_EPOCHS, _FEW_STEPS = 2, 4
+_EPOCHS_FOR_CALLBACKS = 20  # that are all run, as a callback may log or save at each
 _LONG_FITS = 2  # later ones get only a few steps
 _PREDICTIONS_RUN_WHOLE = 64  # batches
 _OF_ARRAYS = ("ArrayDataAdapter", "TensorLikeDataAdapter", "GenericArrayLikeDataAdapter")
@@ -154,7 +155,8 @@ class KerasShortening:
         epochs = loop.epochs = Epochs(loop.model, loop.phase, loop.shortening, range(first, end))
         loop.undo.callback(epochs.close)
         epochs.least_steps = LEAK_STEPS if self._fits <= _LONG_FITS else 0
-        epochs.runs_whole = any(map(callbacks.saves_each_epoch, loop.callbacks))
+        is_few = bool(loop.callbacks) and loop.epoch_count <= _EPOCHS_FOR_CALLBACKS
+        epochs.runs_whole = is_few or any(map(callbacks.saves_each_epoch, loop.callbacks))
         roots = [*loop.callbacks, loop.model, given.get("x"), given.get("validation_data")]
         for unit in ("epoch", "step"):
             has_code = (callbacks.has_own_code(each, unit == "step") for each in loop.callbacks)

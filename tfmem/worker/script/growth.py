@@ -25,12 +25,14 @@ class Rises:
 
     def __init__(self) -> None:
         self._points = deque[tuple[int, int]](maxlen=SURE)
+        self._start: tuple[int, int] | None = None  # of the growth, as slack blurs a few rises
         self._index = self.lowest = 0
 
     def add(self, index: int, live: int) -> None:
         self._index, self.lowest = index, self.lowest or live
         if not self._points or live > self._points[-1][1]:
             self._points.append((index, live))
+        self._start = (self._start or self._points[1]) if self.is_sure else None
 
     @property
     def _gap(self) -> float:
@@ -44,7 +46,7 @@ class Rises:
         """Bytes an iteration, which is 0 once the next rise is overdue."""
         if len(self._points) < 2 or self._index - self._points[-1][0] >= 2 * self._gap:
             return 0
-        (first, low), (last, high) = self._points[0], self._points[-1]
+        (first, low), (last, high) = self._start or self._points[0], self._points[-1]
         return (high - low) / (last - first)
 
     @property

@@ -11,6 +11,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import psutil
+
 from tfmem.capture.scripts import Growth, ScriptPhase
 from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.counters import Counters, Rate
@@ -20,6 +22,7 @@ from tfmem.worker.script.growth import SURE, Rises
 from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.state import Path
+from tfmem.worker.script.time_limit import MOST_HOST_GROWTH
 from tfmem.worker.script.turns import Turns, Visits, Way
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class Memory:
     work: int = -1  # the count of new work as its last pass ended
     has_jumped: bool = False
     grows: bool = False
+    is_bounded: bool = False  # its growth has been carried to where it levels off
     piling_up: str | None = None  # which is empty if it was sought and not found
 
 
@@ -70,7 +74,7 @@ class Pass:
         self.shapes: set[object] = set()  # that the steps of this iteration have been given
         self._positions: dict[Feed, int] = {}
         self._takes: dict[Feed, int] = {}  # in the latest iteration
-        self._ran = self._jumps = self._new_shapes = self._live = self._peak = 0
+        self._ran = self._jumps = self._new_shapes = self._live = self._peak = self._host = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
         self._latest_end, self._is_losing = math.inf, False
         self._to_carry: tuple[Growth, float] | None = None
@@ -139,6 +143,10 @@ class Pass:
         self._ran, memory.steps = self._ran + 1, memory.steps + (steps[True] or steps[False])
         if self._work != shortening.new_work and shortening.limit.may_be_renewed:
             self._work, self._since, memory.spent = shortening.new_work, time.monotonic(), 0
+        if self._ran % LEAK_STEPS == 0:  # as a loop that leaks on the host must not be waited for
+            host = psutil.Process().memory_info().rss
+            self._host = self._host or host
+            memory.spent = math.inf if host - self._host > MOST_HOST_GROWTH else memory.spent
         is_new = not self.shapes <= memory.shapes
         self._new_shapes, memory.shapes, self.shapes = (
             self._new_shapes + is_new,
@@ -163,9 +171,13 @@ class Pass:
         if self._to_carry:
             (growth, size), self._to_carry = self._to_carry, None
             share = self._counters.share_kept() if self._counters else 1
-            floor = (self._live + min(self._rises.lowest, self._live)) // 2
-            shortening.ledger.carry(growth, int(size * share), floor, shortening.watcher)
-            self._rises = self._rises if share == 1 else Rises()
+            live = shortening.figures()[0]
+            memory.is_bounded |= share < 1
+            shed = max(self._live - live, 0) if share < 1 else 0  # which the padding pushed out
+            floor = (live + min(self._rises.lowest, live)) // 2
+            shortening.ledger.carry(growth, int(size * share) + shed, floor, shortening.watcher)
+        if memory.is_bounded:
+            self._rises = Rises()
         self._live, added, self._peak = shortening.figures()
         self._rises.add(self.index, self._live + added)
         if self._ran > 1:

@@ -208,7 +208,7 @@ class Shortening:
             made_up = value if condition.is_kept else bool(value)
         is_ending = bool(thread.passes) and all(loop.is_ending for loop in thread.passes)
         chosen = decisions.choose(condition, made_up, is_ending)
-        if chosen is not None and chosen != made_up and condition.arms[chosen].works:
+        if chosen is not None and condition.arms[chosen].works and not condition.taken[chosen]:
             self.facts.forced_branches = list(
                 dict.fromkeys([*self.facts.forced_branches, str(condition)])
             )

@@ -8,13 +8,13 @@ from tfmem.units import GIB
 
 _SHARE_FOR_A_LOOP, _SHARE_FOR_A_SCAN, _SHARE_FOR_NEW_WORK = 1 / 30, 1 / 90, 2 / 3  # of the timeout
 _WARM_UP_STEPS, _LEAST_STEPS = 3, 32
-_MOST_HOST_GROWTH = 2 * GIB
+MOST_HOST_GROWTH = 2 * GIB
 
 
 class TimeLimit:
     def __init__(self, timeout: float) -> None:
         self.scan_seconds, self._seconds = timeout * _SHARE_FOR_A_SCAN, timeout * _SHARE_FOR_A_LOOP
-        self.patience = self._seconds  # with a loop in which something keeps changing
+        self.patience = self._seconds / 2  # with a loop in which something keeps changing
         self._since = self._computing_since = 0.0
         self._last_renewal = time.monotonic() + timeout * _SHARE_FOR_NEW_WORK
         self.steps = self._host = self._host_growth = 0
@@ -52,4 +52,4 @@ class TimeLimit:
         share = min(passed, max(computed, passed / 3)) / self._seconds  # a busy machine gets longer
         if self.steps < _LEAST_STEPS:
             return share / 4
-        return max(share, self._host_growth / _MOST_HOST_GROWTH)
+        return max(share, self._host_growth / MOST_HOST_GROWTH)

@@ -47,7 +47,14 @@ class DatasetBatches:
         self.is_fixed = not self.can_vary and all(each.shape.is_fully_defined() for each in specs)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.data_set
+        """On the host, as a sparse or ragged batch is put together by ops whose values matter."""
+        batches = iter(self.data_set)
+        while True:
+            with tf.device("CPU:0"):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     @functools.cached_property
     def count(self) -> float | None:

@@ -114,7 +114,8 @@ class GraphWatcher:
     def take_notes(self) -> dict[str, OpNote]:
         """Notes on the graphs traced since the last call, by op name."""
         notes: dict[str, OpNote] = {}
-        for graph, marks in self._marks.items():
+        marked, self._marks = self._marks, defaultdict(_Marks)  # as a thread may be tracing
+        for graph, marks in list(marked.items()):
             if not marks.calls and not marks.backward and not marks.is_outermost:
                 continue  # a branch of the optimizer's, whose ops are renamed when it is inlined
             ops = graph.get_operations()
@@ -123,7 +124,6 @@ class GraphWatcher:
             sites = _sites(self.sites, ops, marks, roles) if self.sites else [None] * len(ops)
             for op, role, layer, site in zip(ops, roles, layers, sites, strict=True):
                 notes[op.name] = OpNote(role, layer, *_first_output(op), site)
-        self._marks.clear()
         return notes
 
     def _layers(self, ops: list[Any], marks: _Marks, roles: list[Role]) -> list[str]:
