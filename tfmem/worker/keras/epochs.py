@@ -24,19 +24,21 @@ class Stream:
         self, source: Batches, count: int | None, goes_on: bool, shortening: Shortening
     ) -> None:
         """It `goes_on` from one epoch to the next if an epoch is a number of steps."""
-        self._source, self._count, self.goes_on, self._shortening = (
-            source,
-            count,
-            goes_on,
-            shortening,
-        )
+        self._source: Batches | None = source
+        self._count, self.goes_on, self._shortening = count, goes_on, shortening
         self.seen = Seen()
         self.feed: Feed | None = None
         self.are_alike = False  # but for the last
         self.last_of: Callable[[Any], Any] | None = None
 
+    def close(self) -> None:
+        """Lets go of the data, which may be on the card, as the framework keeps this for longer."""
+        if self.feed:
+            self.feed.iterator = iter(())
+        self._source = self.feed = self.last_of = None
+
     def __call__(self) -> Iterator[Any]:
-        while True:
+        while self._source:
             feed = Feed(iter(self._source), self.seen, self._shortening.watcher, 0, self._source)
             feed.length, feed.last_of = self._count or feed.length, self.last_of
             feed.is_fixed |= self.are_alike
@@ -146,4 +148,8 @@ class Epochs:
     def close(self) -> None:
         for loop in filter(None, (self._steps, self._epochs)):
             loop.close()
+        if self.stream:
+            self.stream.close()
         self._steps = self._epochs = self.stream = None
+        self.roots, self.before_epoch = {}, lambda: None
+        self.after_a_cut = self.before_epoch

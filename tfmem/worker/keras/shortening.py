@@ -131,6 +131,7 @@ class KerasShortening:
             self._thread.loops.append(loop)
             undo.callback(self._thread.loops.pop)
             undo.callback(shortening.bounded.discard, loop)
+            undo.callback(setattr, loop, "refresh", None)  # or a cycle would keep its data
             result = call()
         if loop.error:
             call.fail(loop.error)

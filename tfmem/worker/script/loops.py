@@ -5,6 +5,7 @@ its data, to the next iteration that may differ: one at which a condition turns,
 batch, one of a few that are spread over its range, or one of the last.
 """
 
+import gc
 import math
 import time
 from collections import defaultdict
@@ -32,7 +33,7 @@ HORIZON = 1_000_000  # iterations, to which the counters of a loop with no known
 
 _SEARCHED = 5 * HORIZON  # for a condition that ends such a loop
 _WARM_UP, _FEW_SHAPES = 3, 4
-_LANDINGS, _CLOSE_LANDINGS, _LEAST_STRIDE = 8, 24, 8
+_FEWEST_LANDINGS, _LANDINGS, _CLOSE_LANDINGS, _LEAST_STRIDE = 4, 8, 24, 8
 
 
 @dataclass
@@ -300,7 +301,9 @@ class Pass:
             return 2**62
         landings = [2**62, *(self.index + n - 1 for n in self._counters.to_milestones(self.index))]
         if self._landings and end < math.inf:
-            stride = max(int(end) // self._landings, 3 if self.is_outer else _LEAST_STRIDE)
+            affordable = self._shortening.limit.patience / (2 * self._counters.seconds_an_iteration)
+            count = max(min(self._landings, int(affordable)), _FEWEST_LANDINGS)
+            stride = max(int(end) // count, 3 if self.is_outer else _LEAST_STRIDE)
             landings.append((self.index // stride + 1) * stride)
         elif self._landings and self._trains:
             landings.append(4 ** math.ceil(math.log(self.index + 1, 4) + 0.1))
@@ -314,6 +317,8 @@ class Pass:
         if self._has_hidden_shapes():
             self.phase.batches_seen = self.memory.steps
         is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
+        if is_carried and not rises.is_slight and self._is_only_garbage():
+            is_carried, self.memory.is_bounded = False, True
         for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:
@@ -326,6 +331,11 @@ class Pass:
         self._jumps += 1
         self.phase.shortened = self.memory.has_jumped = True
         self._begin_stretch(0)
+
+    def _is_only_garbage(self) -> bool:
+        """Whether what has grown is what Python would collect, as Keras's data sets are."""
+        gc.collect()
+        return self._shortening.figures()[0] < (self._live + self._rises.lowest) / 2
 
     def _skip_items(self, count: int, end: float) -> int:
         """Has each feed skip the items of this many iterations, and returns how many they did."""
