@@ -1,9 +1,10 @@
-"""Usage: python -m benchmarks.shortening [--seed=0] [--count=20] FOLDER [NUMBER ...]
+"""Usage: python -m benchmarks.shortening [--seed=0] [--count=20] [--timeout=900] FOLDER [N ...]
 
 Scores `tfmem run` on generated scripts, and prints the table of docs/verdict.md. Run it from the
 top of the repository, with the extra [jax]. The folder keeps each script, its run and the oracle's
 run, which is used again. Numbers pick single scripts. It exits 1 if any answer is wrong, or any
-script could not be judged. Twenty scripts take about ten minutes on two cores.
+script could not be judged. A low timeout makes loops jump where they would have run on.
+Twenty scripts take about seven minutes on two cores.
 """
 
 import argparse
@@ -44,13 +45,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--timeout", type=float, default=900)
     parser.add_argument("folder", type=Path)
     parser.add_argument("numbers", type=int, nargs="*")
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     scripts = [generate(given.seed, number) for number in given.numbers or range(given.count)]
     comparisons = []
     with ThreadPoolExecutor(2) as pool:
-        for future in [pool.submit(compare, each, given.folder.absolute()) for each in scripts]:
+        for future in [
+            pool.submit(compare, each, given.folder.absolute(), given.timeout) for each in scripts
+        ]:
             try:
                 comparisons.append(future.result())
                 print(_line(comparisons[-1]), file=sys.stderr, flush=True)

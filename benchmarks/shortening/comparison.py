@@ -41,7 +41,7 @@ class Comparison(NamedTuple):
         return "wrong peak" if is_off else "right"
 
 
-def compare(script: Script, root: Path) -> Comparison:
+def compare(script: Script, root: Path, timeout: float = 900) -> Comparison:
     """Leaves the script in a folder of the root, where a later call finds the oracle's run."""
     folder = root / script.name
     folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def compare(script: Script, root: Path) -> Comparison:
             (folder / "oracle.json").unlink(missing_ok=True)
             (folder / name).write_text(text)
     needed, started = _needed(script, folder), time.monotonic()
-    run = _run(folder / "run.json", script.backend, _CARD, _UNDER_THE_LIMIT)
+    run = _run(folder / "run.json", script.backend, _CARD, _UNDER_THE_LIMIT, f"--timeout={timeout}")
     verdict = run["verdict"] if run else "no answer"
     peak = run["devices"][0]["peak_bytes"] if run else None
     return Comparison(script, needed, verdict, peak, time.monotonic() - started)

@@ -37,7 +37,7 @@ def run(once):
 
 
 def large_requests(result):
-    """The sizes that a run's ops asked for, in whole MiB, as a sparse gradient's follows its ids."""
+    """What a run's ops asked for, in whole MiB, as a sparse gradient's size follows its ids."""
     events = read_trace(*find_traces(Path(result["profile_dir"]))).events
     [own] = (
         each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")

@@ -73,16 +73,27 @@ def test_growth_is_carried_to_the_step_at_which_it_runs_out(run_source):
 
 def test_growth_that_fits_is_in_the_peak_and_a_bounded_queue_is_not_carried(run_source):
     source = f"""{TRAINING}
-for _ in range(9000): kept.append(step())
+for _ in range(90):
+    for _ in range(100): kept.append(step())
 kept = collections.deque(maxlen=8000)
 for _ in range(10**6): kept.append(step())
 kept = []
 for _ in range(10**6): kept = [*kept, step()][-7000:]
+kept = []
+for index in range(12_000):
+    outputs = step()
+    if index >= 6000: kept.append(outputs)
+kept = []
+for index in range(50_000):
+    outputs = step()
+    if index % 100 == 0: kept.append(step(10))
 """
     [run] = json_of(run_source(source, "--card=t4", *HURRIED))["runs"]
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
-    peaks = [each["peak_bytes"] for each in run["script"]["phases"] if each["where"]]
-    assert peaks == pytest.approx([9000 * MIB, 8000 * MIB, 7000 * MIB], rel=0.02)
+    peaks = [each["peak_bytes"] for each in run["script"]["phases"] if each["steps"]]
+    assert peaks == pytest.approx(
+        [9000 * MIB, 8000 * MIB, 7000 * MIB, 6000 * MIB, 5000 * MIB], rel=0.02
+    )
 
 
 def test_growth_with_no_end_in_sight_is_unknown(run_source):

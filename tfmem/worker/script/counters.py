@@ -64,6 +64,10 @@ class Counters:
         return any(path[-1] in ("length", "kept") for path in self._rates)
 
     @property
+    def keeps_tensors(self) -> bool:
+        return any(path[-1] == "kept" and rate.step > 0 for path, rate in self._rates.items())
+
+    @property
     def is_stuck(self) -> bool:
         """Whether one cannot be moved: a dict or an array that grows, or a list that shrinks."""
         return any(

@@ -26,11 +26,13 @@ class Rises:
     def __init__(self) -> None:
         self._points = deque[tuple[int, int]](maxlen=SURE)
         self._start: tuple[int, int] | None = None  # of the growth, as slack blurs a few rises
-        self._index = self.lowest = 0
+        self._index = 0
 
     def add(self, index: int, live: int) -> None:
-        self._index, self.lowest = index, self.lowest or live
+        self._index = index
         if not self._points or live > self._points[-1][1]:
+            if len(self._points) > 1 and not self.rate:  # so this growth is another
+                self._points.clear()
             self._points.append((index, live))
         self._start = (self._start or self._points[1]) if self.is_sure else None
 
@@ -46,6 +48,10 @@ class Rises:
         """Bytes an iteration, which is 0 once the next rise is overdue."""
         if len(self._points) < 2 or self._index - self._points[-1][0] >= 2 * self._gap:
             return 0
+        pairs = itertools.pairwise(self._points)
+        slopes = sorted((high - low) / (last - first) for (first, low), (last, high) in pairs)
+        if slopes[0] == slopes[len(slopes) // 3] > slopes[-1] / 2:
+            return slopes[0]  # as the rest have only been given slack
         (first, low), (last, high) = self._start or self._points[0], self._points[-1]
         return (high - low) / (last - first)
 
@@ -68,8 +74,13 @@ class Rises:
 
 class _Carried(NamedTuple):
     bytes: int
+    taken: int  # on the card, with slack
     floor: int  # live memory below this shows that the script has let go of what it had kept
     arrays: list[object]  # that stand in for them on the card, or none if they would not fit
+
+
+def _live(watcher: Watcher) -> int:
+    return max(watcher.backend.live_and_peak()[0])
 
 
 class Ledger:
@@ -85,7 +96,7 @@ class Ledger:
 
     def settle(self, live: int) -> tuple[int, int]:
         """Drops what the script has let go of. It returns its own live bytes, and those added."""
-        own = live - sum(each.bytes for each in self._carried if each.arrays)
+        own = live - sum(each.taken for each in self._carried)
         self._carried = [each for each in self._carried if own >= each.floor]
         return own, sum(each.bytes for each in self._carried)
 
@@ -110,7 +121,10 @@ class Ledger:
         known = self._facts.growth or growth
         if not (self.unheld or known.unheld_bytes):
             known = replace(growth, carried_bytes=known.carried_bytes)
-        self._carried.append(_Carried(size, floor, list(map(watcher.hold, parts * bool(is_held)))))
+        before, arrays = _live(watcher), list(map(watcher.hold, parts * bool(is_held)))
+        self._carried.append(
+            _Carried(size, _live(watcher) - before if arrays else 0, floor, arrays)
+        )
         self._facts.growth = replace(
             known,
             carried_bytes=max(known.carried_bytes, sum(each.bytes for each in self._carried)),

@@ -75,7 +75,8 @@ class Pass:
         self.shapes: set[object] = set()  # that the steps of this iteration have been given
         self._positions: dict[Feed, int] = {}
         self._takes: dict[Feed, int] = {}  # in the latest iteration
-        self._ran = self._jumps = self._new_shapes = self._live = self._peak = self._host = 0
+        self._ran = self._jumps = self._new_shapes = self._live = self._peak = 0
+        self._lowest = self._host = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
         self._latest_end, self._is_losing = math.inf, False
         self._to_carry: tuple[Growth, float] | None = None
@@ -175,12 +176,13 @@ class Pass:
             live = shortening.figures()[0]
             memory.is_bounded |= share < 1
             shed = max(self._live - live, 0) if share < 1 else 0  # which the padding pushed out
-            floor = (live + min(self._rises.lowest, live)) // 2
+            floor = (live + min(self._lowest, live)) // 2
             shortening.ledger.carry(growth, int(size * share) + shed, floor, shortening.watcher)
         if memory.is_bounded:
             self._rises = Rises()
         self._live, added, self._peak = shortening.figures()
         self._rises.add(self.index, self._live + added)
+        self._lowest = min(self._lowest or self._live, self._live)
         if self._ran > 1:
             memory.grows = self._rises.is_sure or (memory.grows and self._rises.rate > 0)
             if memory.grows and memory.piling_up is None and not self._rises.is_slight:
@@ -233,6 +235,9 @@ class Pass:
 
     def _move_on(self) -> bool:
         """Jumps as far as is safe, and returns whether the loop has to be left instead."""
+        if self.memory.is_bounded and self._counters and self._counters.keeps_tensors:
+            self.memory.is_bounded = False  # as a list of them has begun to grow again
+            return False
         self._latest_end = known_end = self._end()
         has_patience = self._has_patience
         end = int(HORIZON if known_end == math.inf else known_end)
@@ -318,13 +323,15 @@ class Pass:
             self.phase.batches_seen = self.memory.steps
         is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
         if is_carried and not rises.is_slight and self._is_only_garbage():
-            is_carried, self.memory.is_bounded = False, True
+            is_carried = False
         for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:
             counters.move(count, is_endless=end == math.inf)
         if is_carried:
             self._to_carry = self._growth(), rises.rate * count
+            for visits in self.memory.visits.values():  # as the growth has to be shown again
+                visits.count = 0
         if self._is_losing:
             shortening.facts.lost_steps = (shortening.facts.lost_steps or 0) + count
         self.index = self.landed_at = self.index + count
@@ -335,7 +342,7 @@ class Pass:
     def _is_only_garbage(self) -> bool:
         """Whether what has grown is what Python would collect, as Keras's data sets are."""
         gc.collect()
-        return self._shortening.figures()[0] < (self._live + self._rises.lowest) / 2
+        return self._shortening.figures()[0] < (self._live + self._lowest) / 2
 
     def _skip_items(self, count: int, end: float) -> int:
         """Has each feed skip the items of this many iterations, and returns how many they did."""

@@ -15,6 +15,7 @@ from typing import Any
 from tfmem.capture.scripts import ScriptFacts, ScriptPhase
 from tfmem.job.source import SIMULATED_TIMEOUT, Script
 from tfmem.keras_arguments import flatten
+from tfmem.worker import uncomputed
 from tfmem.worker.error_boundary import guarded
 from tfmem.worker.events import Watcher
 from tfmem.worker.script import decisions, results, sites
@@ -230,5 +231,9 @@ class Shortening:
     def finish(self) -> list[str]:
         """Returns what was not reached."""
         self.count_lost_steps()
+        for each in (
+            each for each in self._conditions if each.rests_on_results and not each.is_kept
+        ):
+            uncomputed.steering.pop(f"{each} (Python)", None)  # as its arms are taken or named
         branches = (f"the branch at {each}" for each in self._conditions if each.unreached())
         return list(self.not_reached | dict.fromkeys(branches))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from tfmem.worker.script.conditions import Condition
 from tfmem.worker.script.forecasts import Forecast, UnforeseeableError
-from tfmem.worker.script.growth import SLIGHT
+from tfmem.worker.script.growth import SLIGHT, SURE
 
-_QUIET_VISITS, _LEAST_VISITS = 2, 4
+_QUIET_VISITS, _LEAST_VISITS = 2, SURE + 2  # the second is enough to tell a rate of growth
 _LONGEST_PERIOD = 64
 
 Way = tuple[Condition, bool]  # a condition, and the answer that leads into one of its arms
