@@ -17,7 +17,7 @@ SLIGHT = KIB  # an iteration, which is a few scalars
 SURE = 9  # rises, which is more than a warm-up or the batches in flight make
 _LONGEST_WAIT = 32  # iterations
 _ROOM_TO_HOLD = 0.9  # of the pool, beyond which the gaps in it might refuse an array
-_LARGEST_PART = 64 * MIB
+_SMALLEST_PART, _LARGEST_PART, _MOST_PARTS = 16 * KIB, 64 * MIB, 32
 
 
 class Rises:
@@ -55,6 +55,11 @@ class Rises:
         (first, low), (last, high) = self._start or self._points[0], self._points[-1]
         return (high - low) / (last - first)
 
+    def over(self, iterations: int) -> float:
+        """The bytes of the rises that fall within the next so many iterations."""
+        since = self._index - self._points[-1][0]
+        return ((since + iterations) // self._gap - since // self._gap) * self._gap * self.rate
+
     @property
     def is_sure(self) -> bool:
         return len(self._points) == SURE and self.rate > 0
@@ -79,8 +84,16 @@ class _Carried(NamedTuple):
     arrays: list[object]  # that stand in for them on the card, or none if they would not fit
 
 
-def _live(watcher: Watcher) -> int:
-    return max(watcher.backend.live_and_peak()[0])
+def _hold(size: int, watcher: Watcher) -> tuple[int, list[object]]:
+    """Takes about this many bytes of the card, and returns how many, with what holds them.
+
+    No part is over half of what is left, since the allocator may give up to twice as much.
+    """
+    before, taken, arrays = max(watcher.backend.live_and_peak()[0]), 0, []
+    while taken < size and len(arrays) < _MOST_PARTS + size // _LARGEST_PART:
+        arrays.append(watcher.hold(min(max((size - taken) // 2, _SMALLEST_PART), _LARGEST_PART)))
+        taken = max(watcher.backend.live_and_peak()[0]) - before
+    return taken, arrays
 
 
 class Ledger:
@@ -117,14 +130,11 @@ class Ledger:
     def carry(self, growth: Growth, size: int, floor: int, watcher: Watcher) -> None:
         room = self._pool_bytes() * _ROOM_TO_HOLD
         is_held = growth.of and not self.unheld and growth.peak_bytes + size < room
-        parts = [min(size - start, _LARGEST_PART) for start in range(0, size, _LARGEST_PART)]
         known = self._facts.growth or growth
         if not (self.unheld or known.unheld_bytes):
             known = replace(growth, carried_bytes=known.carried_bytes)
-        before, arrays = _live(watcher), list(map(watcher.hold, parts * bool(is_held)))
-        self._carried.append(
-            _Carried(size, _live(watcher) - before if arrays else 0, floor, arrays)
-        )
+        taken, arrays = _hold(size, watcher) if is_held else (0, [])
+        self._carried.append(_Carried(size, taken, floor, arrays))
         self._facts.growth = replace(
             known,
             carried_bytes=max(known.carried_bytes, sum(each.bytes for each in self._carried)),

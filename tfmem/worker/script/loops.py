@@ -91,10 +91,9 @@ class Pass:
     @property
     def known_length(self) -> float:
         told = self.feed.length if self.feed and self.ends_with_its_feed else None
-        is_told = told and told < math.inf
-        return min(
-            self.length, math.ceil(told / self.batches_at_once) if told and is_told else math.inf
-        )
+        if not told or told == math.inf:
+            return self.length
+        return min(self.length, math.ceil(told / self.batches_at_once))
 
     @property
     def expected_length(self) -> float:
@@ -328,8 +327,8 @@ class Pass:
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:
             counters.move(count, is_endless=end == math.inf)
-        if is_carried:
-            self._to_carry = self._growth(), rises.rate * count
+        if is_carried and (size := rises.over(count)):
+            self._to_carry = self._growth(), size
             for visits in self.memory.visits.values():  # as the growth has to be shown again
                 visits.count = 0
         if self._is_losing:

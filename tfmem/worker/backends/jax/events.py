@@ -38,7 +38,7 @@ class ScriptWatcher:
         return False
 
     def hold(self, size: int) -> object:
-        return jax.numpy.zeros(max(size // 4, 1))
+        return jax.numpy.zeros(1 << size.bit_length() - 3)  # as each size is compiled
 
     def _wait_for(self, results: Any) -> None:
         if self.backend.is_tracing:  # for otherwise it would only slow the script
