@@ -4,7 +4,15 @@ import re
 from collections import defaultdict
 
 import pytest
-from support import SCRIPTS, finding_ids, first_sentence, flowing, json_of, tfmem_command
+from support import (
+    SCRIPTS,
+    finding_ids,
+    first_sentence,
+    flowing,
+    json_of,
+    requested_peak,
+    tfmem_command,
+)
 
 import tfmem
 from benchmarks.shortening.comparison import compare
@@ -52,7 +60,7 @@ def test_counters_run_over_their_whole_range(request, tmp_path, backend):
     assert came == CAME
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
     assert run["script"]["steps"] < 3000
-    assert run["devices"][0]["peak_bytes"] == pytest.approx(61 * MIB, rel=0.05)
+    assert requested_peak(run) == pytest.approx(61 * MIB, rel=0.02)
     assert len(run["script"]["forced_branches"]) == 2
     assert "was taken once" in flowing(str(tfmem.load(run["capture_dir"])))
 

@@ -121,15 +121,15 @@ def last_turn_of_a_branch():
 
 @case
 def result_that_improves_and_then_stops():
-    best, waited = 0.0, 0
+    best, waited, state = 0.0, 0, "untrained"
     for epoch in range(300):  # noqa: B007
         if (accuracy := train()[1]) > best:
-            best, waited = accuracy, 0
-            came("improved")
+            best, waited, state = accuracy, 0, "improved"
         else:
             waited += 1
         if waited > 3:
             break
+    came(state)
     came(epoch)
 
 

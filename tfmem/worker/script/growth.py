@@ -89,7 +89,7 @@ def _hold(size: int, watcher: Watcher) -> tuple[int, list[object]]:
 
     No part is over half of what is left, since the allocator may give up to twice as much.
     """
-    before, taken, arrays = max(watcher.backend.live_and_peak()[0]), 0, []
+    before, taken, arrays = max(watcher.backend.live_and_peak()[0]), 0, list[object]()
     while taken < size and len(arrays) < _MOST_PARTS + size // _LARGEST_PART:
         arrays.append(watcher.hold(min(max((size - taken) // 2, _SMALLEST_PART), _LARGEST_PART)))
         taken = max(watcher.backend.live_and_peak()[0]) - before
