@@ -26,4 +26,5 @@ if __name__ == "__main__":
             except Exception as error:
                 traceback.print_exc()
                 ending = {"raised": type(error).__name__}
-            print("\nENDED", program.__name__, json.dumps(ending), flush=True)
+            # In one write, or a line of tfmem's progress could land in the middle of it.
+            print(f"\nENDED {program.__name__} {json.dumps(ending)}\n", end="", flush=True)

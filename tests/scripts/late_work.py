@@ -174,6 +174,6 @@ for each in CASES:
     if each.__name__ in sys.argv or not sys.argv[1:]:
 
         def came(count, name=each.__name__):
-            print("CAME", name, count)
+            print(f"\nCAME {name} {count}\n", end="")  # in one write, beside tfmem's progress
 
         each()
