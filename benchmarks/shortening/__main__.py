@@ -4,7 +4,7 @@ Scores `tfmem run` on generated scripts, and prints the table of docs/verdict.md
 top of the repository, with the extra [jax]. The folder keeps each script, its run and the oracle's
 run, which is used again. Numbers pick single scripts. It exits 1 if any answer is wrong, or any
 script could not be judged. A low timeout makes loops jump where they would have run on.
-Twenty scripts take about seven minutes on two cores.
+Twenty scripts take about ten minutes on two cores.
 """
 
 import argparse

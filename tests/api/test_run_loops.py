@@ -19,7 +19,7 @@ def step():
     weight.assign_sub(tape.gradient(outputs, weight))
     return outputs
 """
-LIBRARY = "the end of the loop at train.py, line 1"  # which is in C, and cannot be shortened
+LIBRARY = "the end of the loop at train.py, line {} or"  # which is in C, and cannot be shortened
 
 
 def phases_by_comment(result, script):
@@ -74,12 +74,16 @@ def test_a_second_fit_that_does_not_fit_is_reached(run_source):
 @pytest.mark.parametrize(
     ("loop", "flag", "missed"),
     [
-        ("all(map(lambda _: step() is not None, range(10**9)))", "--timeout=60", LIBRARY),
+        (
+            "all(map(lambda _: step() is not None, range(10**9)))",
+            "--timeout=60",
+            LIBRARY.format(11),
+        ),
         (
             "def run():\n  try: step()\n  except BaseException: pass\n"
             "all(iter(lambda: [run()], 0))",
             "--timeout=60",
-            LIBRARY,
+            LIBRARY.format(14),
         ),
         ("for _ in range(9): step()", "--steps=5", "what comes after 5 training steps"),
         (

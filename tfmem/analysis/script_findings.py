@@ -192,7 +192,8 @@ def _of_growth(growth: Growth, device: Device, culprit: str | None) -> str:
     if device.limit_bytes and end > device.limit_bytes:
         text += f", which fills the pool at {growth.fills(device.limit_bytes)}"
     if growth.carried_bytes:
-        text += f". The iterations that were skipped count for {format_size(growth.carried_bytes)}"
+        size = format_size(growth.carried_bytes)
+        text += f". The iterations that were skipped count for {size} (assumed, at that rate)"
     return f"{text}. {_what_is_piling_up(culprit)}"
 
 
