@@ -22,6 +22,7 @@ from tfmem.units import MIB
 # What late_work.py prints when every one of its steps is run, with a real accuracy and clock.
 CAME = {
     "loop_variable": ["123456"],
+    "branches_without_an_if": ["11111", "22222", "33333", "44444"],
     "attribute_read_in_another_file": ["600000"],
     "entry_in_nested_loops": ["375", "200000"],
     "length_of_a_list_in_a_while": ["200000"],

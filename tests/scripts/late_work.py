@@ -41,6 +41,17 @@ def loop_variable():
 
 
 @case
+def branches_without_an_if():
+    for step in range(LONG):
+        train()
+        step == 11_111 and came(step)
+        step != 22_222 or came(step)
+        match step:
+            case 33_333 | 44_444:
+                came(step)
+
+
+@case
 def attribute_read_in_another_file():
     run = types.SimpleNamespace(seen=0)
     for _ in itertools.repeat(None, LONG):

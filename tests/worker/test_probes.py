@@ -50,6 +50,16 @@ PROGRAMS = {
         if noted(0) and noted(1) or (found := noted(2)) in (*[noted(3)], 2):
             out.append(found)
     """,
+    "branches without an if": """
+        for n in range(4):
+            n and n < 3 and out.append(n)
+            n or out.append("none")
+            match n:
+                case 1 | 2 if n > 1:
+                    out.append("two")
+                case other:
+                    out.append(other)
+    """,
     "generators and classes": """
         '''A docstring.'''
         from __future__ import annotations

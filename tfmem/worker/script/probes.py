@@ -151,6 +151,34 @@ class Rewriter(ast.NodeTransformer):
         node.test = self._condition(node.test, arms)
         return node
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        """Turns a statement such as `is_due and work()` into the `if` that it stands for."""
+        if not isinstance(value := node.value, ast.BoolOp):
+            return self.generic_visit(node)
+        *first, last = value.values
+        test = ast.BoolOp(value.op, first) if first[1:] else first[0]
+        work: list[ast.stmt] = [ast.copy_location(ast.Expr(last), last)]
+        is_and = isinstance(value.op, ast.And)
+        branch = ast.If(test, work, []) if is_and else ast.If(test, [ast.Pass()], work)
+        self._rest = []
+        return self.visit_If(ast.fix_missing_locations(ast.copy_location(branch, node)))
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        """Follows whether a variable is each of the whole numbers that its cases name."""
+        patterns = (each for case in node.cases for each in ast.walk(case.pattern))
+        counts = [each.value for each in patterns if type(getattr(each, "value", None)) is int]  # type: ignore[attr-defined]
+        self.generic_visit(node)
+        if isinstance(node.subject, ast.Name) and counts:
+            name = node.subject.id
+            code = f"({', '.join(f'{name} == {count}' for count in counts)}, {name})[-1]"
+            subject: Any = ast.parse(code, mode="eval").body
+            for part in ast.walk(subject):
+                ast.copy_location(part, node.subject)
+            tests, arms = subject.value.elts, (Arm(), Arm())
+            tests[:-1] = [self._condition(each, arms, is_kept=True) for each in tests[:-1]]
+            node.subject = subject
+        return node
+
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
         node.test = self._condition(node.test, arms_of_choice(node))
