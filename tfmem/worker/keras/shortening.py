@@ -4,21 +4,19 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Container, Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Container
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
-
-import wrapt
 
 from tfmem.capture.scripts import ScriptPhase
 from tfmem.keras_arguments import flatten
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Batches, Predictions, Watcher
-from tfmem.worker.keras import callbacks, optimizer_counts, results
+from tfmem.worker.keras import adapters, callbacks, optimizer_counts, results
 from tfmem.worker.keras.epochs import Epochs, Stream
 from tfmem.worker.patches import patch
-from tfmem.worker.script.batches import Picks, figures_of, scan
+from tfmem.worker.script.batches import Picks, scan
 from tfmem.worker.script.environment import in_cluster
 from tfmem.worker.script.feeds import Seen
 from tfmem.worker.script.sampling import LEAK_STEPS
@@ -28,7 +26,6 @@ _LEAST_EPOCHS, _FEW_STEPS = 2, 4
 _EPOCHS_FOR_CALLBACKS = 20  # that are all run, as a callback may log or save at each
 _LONG_FITS = 2  # later ones get only a few steps
 _PREDICTIONS_RUN_WHOLE = 64  # batches
-_OF_ARRAYS = ("ArrayDataAdapter", "TensorLikeDataAdapter", "GenericArrayLikeDataAdapter")
 
 
 @dataclass
@@ -63,35 +60,6 @@ class _Loop:
     predictions: Predictions | None = None
     pad: Callable[[Any], Any] | None = None  # gives its result the rows of the skipped batches
     error: Exception | None = None  # that its data raised, at a batch that was skipped
-
-
-class _Served(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Either Keras's data adapter, giving other batches. It keeps the real data alive."""
-
-    def __init__(
-        self, adapter: Any, source: Batches, batches: Callable[[], Iterator[Any]], count: int | None
-    ) -> None:
-        super().__init__(adapter)
-        self._self_source, self._self_count = source, count
-        self._self_methods = source.serving(batches)
-
-    def __getattr__(self, name: str) -> Any:
-        return self._self_methods.get(name) or getattr(self.__wrapped__, name)
-
-    def get_size(self) -> int | None:
-        return self._self_count
-
-    num_batches = property(get_size)
-
-
-class _Picked(_Served):
-    def should_recreate_iterator(self) -> bool:
-        return True
-
-    def on_epoch_end(self) -> None:
-        pass
-
-    on_epoch_begin = on_epoch_end
 
 
 class _Calls(threading.local):
@@ -235,10 +203,10 @@ class KerasShortening:
             if not picks.first or (predicts and not is_known):
                 return adapter, steps
             picked = picks.arranged(int(min(whole, length, picks.seen if picks.ended else length)))
-            adapter = _Picked(adapter, source, lambda: iter(picked), len(picked))
+            adapter = adapters.Picked(adapter, source, lambda: iter(picked), len(picked))
             steps, cut.batches_seen = None, picks.doubt
             loop.shapes = picks.shapes if is_first else loop.shapes
-            loop.refresh = functools.partial(_refill, picked, pick)
+            loop.refresh = functools.partial(adapters.refill, picked, pick)
             if predicts:
                 loop.skipped_batches = int(whole) - len(picked)
                 loop.pad = functools.partial(
@@ -264,7 +232,7 @@ class KerasShortening:
         certain = int(min(max(epochs.least_steps, _LEAST_EPOCHS), whole_steps))
         for callback in loop.callbacks:
             callbacks.adjust(callback, certain, whole_steps, loop.undo)
-        are_alike = _are_alike(adapter, source)
+        are_alike = adapters.is_cut_from_arrays(adapter, source)
         is_short = epochs.length <= _FEW_STEPS and (
             not goes_on or loop.epoch_count <= _LEAST_EPOCHS
         )
@@ -275,21 +243,23 @@ class KerasShortening:
             return adapter
         stream = epochs.stream = Stream(source, count, goes_on, loop.shortening)
         stream.seen, stream.are_alike = loop.seen, are_alike
-        if last := are_alike and _last_size(adapter):
+        if last := are_alike and adapters.last_size(adapter):
             stream.last_of = functools.partial(source.map_arrays, lambda x: x[:last])
-        return _Served(adapter, source, stream, None if goes_on else count)
+        return adapters.Served(adapter, source, stream, None if goes_on else count)
 
     def _pick(
         self, loop: _Loop, adapter: Any, source: Batches, most: int | None, is_all: bool
     ) -> Picks:
         scans = self._scans.setdefault(source.data_set, {})
-        are_alike = _are_alike(adapter, source)
-        if most not in scans or (not are_alike and _has_grown(adapter, source, scans[most])):
+        are_alike = adapters.is_cut_from_arrays(adapter, source)
+        if most not in scans or (
+            not are_alike and adapters.has_grown(adapter, source, scans[most])
+        ):
             seconds, untraced = loop.shortening.limit.scan_seconds, loop.shortening.untraced
-            with closing(_one_epoch(adapter, source)) as batches:
+            with closing(adapters.one_epoch(adapter, source)) as batches:
                 picks = scan(batches, source, 1 if are_alike else most, seconds, untraced)
             if are_alike and picks.first:  # but for the last, which may be short
-                last = _last_size(adapter) if is_all else None
+                last = adapters.last_size(adapter) if is_all else None
                 picks.seen = most or 1
                 picks.special = (
                     [source.map_arrays(lambda x: x[:last], picks.first[0])] if last else []
@@ -307,36 +277,3 @@ class KerasShortening:
             loop.predictions = loop.watcher.hold_predictions(outputs, loop.skipped_batches)
             loop.undo.callback(loop.predictions.release)
         call()
-
-
-def _are_alike(adapter: Any, source: Batches) -> bool:
-    """Whether its batches are cut from arrays, so that only the last can differ."""
-    return type(adapter).__name__ in _OF_ARRAYS and not source.can_vary
-
-
-def _last_size(adapter: Any) -> int | None:
-    size = adapter.partial_batch_size
-    return size() if callable(size) else size  # type: ignore[no-any-return]
-
-
-def _has_grown(adapter: Any, source: Batches, picks: Picks) -> bool:
-    """Whether a pipeline that was looked through now starts with a larger batch than any then."""
-    if source.can_vary is False or "Generator" in type(adapter).__name__ or not picks.first:
-        return False
-    largest = max(figures_of(source.sizes(each)) for each in [*picks.first, *picks.special])
-    with closing(_one_epoch(adapter, source)) as batches, suppress(Exception):
-        return figures_of(source.sizes(next(batches))) > largest
-    return True  # so that its error is met again, and passed on
-
-
-def _refill(picked: list[Any], pick: Callable[[], Picks]) -> None:
-    if (picks := pick()).first:
-        picked[:] = picks.arranged(len(picked))[-len(picked) :]
-
-
-def _one_epoch(adapter: Any, source: Batches) -> Generator[Any, None, None]:
-    getattr(adapter, "on_epoch_begin", lambda: None)()  # which starts a PyDataset's workers
-    try:
-        yield from source
-    finally:
-        adapter.on_epoch_end()
