@@ -125,6 +125,31 @@ for index in range(1000):
     assert cost in run["verdict_reasons"][0]["text"]
 
 
+def test_a_failed_prediction_is_not_made_good_by_a_training_step(run_source):
+    source = f"""{TRAINING}
+sample = tf.function(lambda rows: tf.tile(weight, [rows, 1]))
+for index in range(1000):
+    try: index >= 700 and sample(200)
+    except tf.errors.ResourceExhaustedError: pass
+    step()
+"""
+    line = ("--json", "--memory_limit=100MiB", "train.py")
+    [run] = json_of(run_source(source, *line), status=3)["runs"]
+    assert "which cost it 300 steps" in run["verdict_reasons"][0]["text"]
+
+
+def test_slight_growth_is_not_blamed_for_an_oom(run_source):
+    source = f"""{TRAINING}
+for _ in range(1000): kept.append(tf.reduce_sum(step(30)))
+step(200)
+"""
+    line = ("--json", "--memory_limit=150MiB", "train.py")
+    [run] = json_of(run_source(source, *line), status=3)["runs"]
+    assert run["script"]["growth"]["bytes_each"] > 0
+    assert run["verdict_reasons"][0]["text"] == "It ran out of memory."
+    assert "leak" not in finding_ids(run)
+
+
 @pytest.mark.parametrize("number", [6, 12])
 def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(
     with_jax, monkeypatch, tmp_path, number

@@ -171,7 +171,8 @@ def leak(capture: Capture) -> Iterator[Finding]:
     script, device = _script(capture), groups.fullest_device(capture)
     recompiles = any(phase.compiled_shapes >= _MANY_SHAPES for phase in script.phases)
     growth, leaks = script.growth, script.leaks
-    if growth and (growth.carried_bytes > device.peak_bytes / 100 or capture.outcome != "ok"):
+    is_to_blame = growth and capture.outcome != "ok" and not growth.is_slight
+    if growth and (growth.carried_bytes > device.peak_bytes / 100 or is_to_blame):
         culprit = next((each.piling_up for each in leaks if each.where == "device"), None)
         leaks = [each for each in leaks if each.where != "device"]
         yield Finding("leak", _of_growth(growth, device, growth.piling_up or culprit), math.inf)

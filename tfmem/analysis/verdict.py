@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tfmem.analysis.autotuning import Scratch, scratch_of
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
-from tfmem.capture.scripts import ScriptFacts
+from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.capture.store import LOG_FILE
 from tfmem.capture.verdicts import Reason, Verdict
 from tfmem.text import join_words, plural
@@ -72,8 +72,7 @@ def _misfits(evidence: Evidence) -> Iterator[Reason]:
         times = "" if caught == 1 or script.lost_steps else f" {caught:,} times"
         yield Reason("out_of_memory", f"it ran out of memory{times} and went on{_cost(script)}")
     elif evidence.misfit == "out_of_memory":
-        when = f" at {growth.fills(0)}" if growth and not growth.carried_bytes else ""
-        yield Reason("out_of_memory", f"it ran out of memory{when}")
+        yield Reason("out_of_memory", f"it ran out of memory{_when(growth, room or 0)}")
     elif growth and room and growth.of and growth.peak_bytes + growth.unheld_bytes > room:
         yield Reason(
             "will_run_out",
@@ -84,6 +83,14 @@ def _misfits(evidence: Evidence) -> Iterator[Reason]:
         yield Reason("swaps_to_host", _SWAPS, "Lower the batch size.")
     if evidence.misfit == "failed":
         yield Reason("too_large_for_an_op", "it is too large for an op, on any card")
+
+
+def _when(growth: Growth | None, room: int) -> str:
+    if not growth or growth.is_slight:
+        return ""
+    if growth.carried_bytes:
+        return f", and at the rate at which it grows it does so by {growth.fills(room)}"
+    return f" at {growth.fills(0)}"
 
 
 def _cost(script: ScriptFacts) -> str:

@@ -45,6 +45,11 @@ class Growth(Struct, frozen=True):
         size = format_size(self.bytes_each)
         return f"memory grows by {size} at each {self.unit} of the loop at {self.where}"
 
+    @property
+    def is_slight(self) -> bool:
+        """Whether all of it so far is under 1% of the peak, so that it explains no failure."""
+        return max(self.bytes_each * self.at, self.carried_bytes) < self.peak_bytes / 100
+
     def fills(self, room: int) -> str:
         """When it would fill a pool, in words."""
         last = self.at + max(room - self.peak_bytes, 0) // self.bytes_each + 1

@@ -80,7 +80,7 @@ class Shortening:
             for value in self.state_of([]).floats():
                 results.note_setting(value)
         self.limit.step()
-        self._is_failing &= self._was_training and not training
+        self._is_failing &= self._was_training != training
         self.steps[training] += 1
         sites.shortening, sites.thread.steps = self, sites.thread.steps + 1
 
