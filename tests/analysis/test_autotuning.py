@@ -4,6 +4,8 @@ import ctypes
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import (
     BLOCKS_PLAN,
     SCRIPTS,
@@ -15,12 +17,14 @@ from support import (
 )
 
 import tfmem
+from tfmem.analysis.autotuning import without_trials
 from tfmem.device.cards import CATALOGUE, find_card
 from tfmem.simulator.engines import ask_workspaces, find_cudnn
 from tfmem.simulator.environment import driver, simulated_environment
+from tfmem.traces.xplane import Event
 from tfmem.units import MIB
 
-NET, SMALL = SCRIPTS / "wide_images.py", "--card=4GiB@7.5"
+NET, SMALL = SCRIPTS / "wide_images.py", "--card=4096MiB@7.5"
 ONE_CONVOLUTION = """
     import tensorflow as tf
     convolve = tf.function(lambda x, w: tf.nn.conv2d(x, w, 1, "SAME", "NCHW"), jit_compile={})
@@ -169,7 +173,8 @@ def test_on_a_physical_card_trials_are_not_the_need_and_a_trace_has_its_lifetime
         variables |= {"CUDA_VISIBLE_DEVICES": "0", "TF_DISABLE_RZ_CHECK": "0"}
         variables["TFMEM_SIM_WORKSPACE_BYTES"] = str(1024 * MIB)
         line = ("--json", "--device=gpu", "train.py")
-        finished = run_source(ONE_CONVOLUTION.format(False), *line, env=variables)
+        apart = "    [tf.ones([rows, 256, 256]) for rows in (64, 128)]"  # as if by red zones
+        finished = run_source(ONE_CONVOLUTION.format(False) + apart, *line, env=variables)
     [result] = json_of(finished)["runs"]
     low, high = result["devices"][0]["peak_range_bytes"]
     assert low == result["devices"][0]["peak_bytes"] == pytest.approx((256 + 1024) * MIB, rel=0.01)
@@ -177,3 +182,24 @@ def test_on_a_physical_card_trials_are_not_the_need_and_a_trace_has_its_lifetime
     assert "autotuning" in finding_ids(result)
     [foreign] = json_of(tfmem_command("report", "--json", result["profile_dir"]))["runs"]
     assert foreign["devices"][0]["lifetime_peak_bytes"] == high
+
+
+@given(st.lists(st.tuples(st.sampled_from(["tensor", "trial", "bare"]), st.integers(1, 4))))
+def test_only_trials_are_taken_out_whatever_the_sizes(ops):
+    """Each op's result is kept. A bare buffer that outlives its op is no trial."""
+    events, expected = [], []
+
+    def add(into, op, address, mib, dtype=0):
+        live, size = (into[-1].live if into else 0) + mib * MIB, abs(mib) * MIB
+        into.append(Event(0, 0, mib > 0, address, size, size, live, 0, None, op, False, dtype, ""))
+
+    for place, (kind, size) in enumerate(ops):
+        for into in (events, expected):
+            add(into, kind, 2 * place, 16 * size, dtype=1)
+            if kind == "bare":
+                add(into, kind, 2 * place + 1, 16 * size + 16)
+        for sign in (1, -1) if kind == "trial" else ():
+            add(events, kind, 2 * place + 1, sign * (16 * size + 16))
+    kept, peak = without_trials(events)
+    assert kept == expected
+    assert (peak is not None) == any(kind == "trial" for kind, _ in ops)

@@ -6,6 +6,7 @@ Which algorithm wins depends on timing, which cannot be simulated. docs/memory.m
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfmem.capture.records import Capture, Device, PeakRange
@@ -123,25 +124,39 @@ def _copies(tuned: Tuned) -> int:
 
 
 def without_trials(events: Sequence[Event]) -> tuple[list[Event], int | None]:
-    """A physical card's events less those of its kernels' trials, and the peak during those.
-
-    Trials open with a copy of the op's result, between red zones, and end when that is freed.
-    """
-    kept: list[Event] = []
-    made: dict[int, tuple[str, set[int]]] = {}  # by thread: its op, and the sizes that asked for
-    scratch: dict[int, Event] = {}  # by address
-    peak = None
-    for event in events:
-        op, sizes = made.get(event.thread, ("", set()))
-        if event.allocates and event.op != op:
-            op, sizes = made[event.thread] = event.op, set()
-        trying = any(each.thread == event.thread for each in scratch.values())
-        is_copy = event.requested - _RED_ZONES in sizes and not op.startswith("__inference")
-        if event.allocates and op and (is_copy or (trying and event.requested >= _RED_ZONES)):
-            scratch[event.address] = event
-            peak = max(peak or 0, event.live)
-        elif not scratch.pop(event.address, None):
-            sizes.update([event.requested] if event.allocates else [])
-            held = sum(each.bytes for each in scratch.values())
+    """A physical card's events less those of its kernels' trials, and the peak during those."""
+    of_trials, kept, held = set(_events_of_trials(events)), list[Event](), 0
+    for place, event in enumerate(events):
+        if place in of_trials:
+            held += event.bytes if event.allocates else -event.bytes
+        else:
             kept.append(event._replace(live=event.live - held) if held else event)
-    return (list(events), None) if scratch else (kept, peak)
+    return kept, max((events[place].live for place in of_trials), default=None)
+
+
+@dataclass
+class _Op:
+    name: str = ""
+    tensors: set[int] = field(default_factory=set)  # their sizes
+    buffers: dict[int, int] = field(default_factory=dict)  # the place of each event, by address
+
+
+def _events_of_trials(events: Sequence[Event]) -> Iterator[int]:
+    """Only an op that autotunes takes a bare buffer for a copy of its result between red zones.
+
+    That opens its trials, whose buffers it frees before it ends.
+    """
+    ops = defaultdict[int, _Op](_Op)  # the one under way, by thread
+    for place, event in enumerate(events):
+        op = ops[event.thread]
+        if event.op != op.name and event.allocates:
+            op = ops[event.thread] = _Op(event.op)
+        if not event.allocates:
+            if (taken := op.buffers.pop(event.address, None)) is not None and event.op == op.name:
+                yield from (taken, place)
+        elif event.dtype or event.shape:
+            op.tensors.add(event.requested)
+        elif event.requested - _RED_ZONES in op.tensors or (
+            op.buffers and event.requested >= _RED_ZONES
+        ):
+            op.buffers[event.address] = place
