@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 
 import pytest
 from support import SCRIPTS, assert_refused, finding_ids, flowing, json_of, tfmem_command
@@ -12,7 +13,7 @@ from tfmem.device.cards import find_card
 from tfmem.simulator.environment import simulated_environment
 from tfmem.units import GIB, MIB
 
-SMALL = "--card=4GiB@7.5"
+SMALL = "--card=4096MiB@7.5"
 BLOCKS = (SCRIPTS / "blocks.py", "keras", "xla")
 NET = """
 import keras
@@ -122,6 +123,35 @@ def test_predict_is_shortened_and_models_that_are_kept_are_found(on_jax):
     assert (phase["shortened"], 0 < phase["steps"] < 9) == (True, True)
     assert phase["peak_bytes"] > 20_001 * 1024 * 4
     assert "models_kept" in finding_ids(run)
+
+
+def test_the_callback_and_track_read_jax(on_jax):
+    source = """
+        import os; os.environ["KERAS_BACKEND"] = "jax"
+        import json, keras, numpy as np, tfmem
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+        model = keras.Sequential([keras.Input([1024]), keras.layers.Dense(1024)])
+        model.compile("sgd", "mse")
+        x = np.ones((64, 1024), "float32")
+        model.fit(x, x, verbose=0, callbacks=[tfmem.MemoryCallback("logs")])
+        with tfmem.track() as higher: keras.ops.ones([64, 2**18]).block_until_ready()
+        with tfmem.track() as lower: kept = keras.ops.ones([8, 2**18]).block_until_ready()
+        events = EventAccumulator("logs/memory").Reload()
+        last = {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}
+        taken = higher.peak_bytes - higher.start_bytes
+        print("FOUND", json.dumps([last, taken, lower.peak_bytes, str(lower)]))
+    """
+    finished = on_jax(source)
+    assert "tensorflow_holds_card" not in finding_ids(json_of(finished)["runs"][0])
+    last, taken, unknown, text = json.loads(re.search("FOUND (.*)", finished.stderr)[1])
+    live, peak, pool, process = (
+        last[f"memory/GPU:0/{name}"] for name in ("live", "peak", "pool", "process")
+    )
+    assert 4 <= live <= peak < 20
+    assert (pool, process) == (3072, 3072 + 309)
+    assert taken == pytest.approx(64 * MIB, rel=0.01)
+    assert unknown is None
+    assert re.fullmatch(r"GPU:0: peak at most \d+ MiB, change \+8.0 MiB \(simulated\)", text)
 
 
 def test_a_plan_fills_jaxs_pool(tmp_path, with_jax):

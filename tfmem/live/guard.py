@@ -6,8 +6,8 @@ from typing import Any
 from tfmem.device.size_errors import outcome_of
 from tfmem.errors import TfmemError, UsageError, require_choice
 from tfmem.live.batch_parts import cut, require_splittable, row_counts
+from tfmem.live.counts import TensorFlowCount, counted_devices
 from tfmem.live.optimizer_slots import add_slots, state_of
-from tfmem.live.peaks import countable_devices
 from tfmem.logs.skips import judge_skips
 from tfmem.units import MIB
 
@@ -177,7 +177,7 @@ class OomGuard:
                 "The optimizer's own state does not fit, which no batch size will change. Use a "
                 "lighter optimizer, or train fewer layers."
             ) from error
-        memory = map(tf.config.experimental.get_memory_info, countable_devices()[:1])
+        memory = map(tf.config.experimental.get_memory_info, counted_devices(TensorFlowCount)[:1])
         level = sum(each["current"] for each in memory)
         saved = None
         if level > self._proven_level:

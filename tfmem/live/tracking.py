@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from tfmem.device.names import short_name
 from tfmem.errors import require_choice
-from tfmem.live.peaks import PeakWatch, countable_devices, cpu_has_pool
+from tfmem.live.counts import Count, count_for, counted_devices
 from tfmem.simulator.environment import is_simulated
 from tfmem.units import format_size
 
@@ -15,11 +15,12 @@ _R = TypeVar("_R")
 
 
 class Tracker:
-    """The figures of the block that ended last. Each is None where TensorFlow keeps no count.
+    """The figures of the block that ended last. Each is None where no count is kept.
 
     Attributes:
         start_bytes: Live when the block began.
-        peak_bytes: The most that was live during it, with what was live before.
+        peak_bytes: The most that was live during it, with what was live before. On JAX it is
+            known only if the process has never been higher.
         change_bytes: How much more was live at its end than at its start.
     """
 
@@ -28,22 +29,24 @@ class Tracker:
         self.start_bytes: int | None = None
         self.peak_bytes: int | None = None
         self.change_bytes: int | None = None
-        self._open: list[tuple[PeakWatch, int] | None] = []  # more than one, in recursion
+        self._at_most: int | None = None
+        self._open: list[tuple[Count, int] | None] = []  # more than one, in recursion
 
     def __enter__(self) -> "Tracker":
-        countable = countable_devices()
-        self.device = short_name(self.device) if self.device else next(iter(countable), None)
-        if self.device not in (*countable, "CPU:0", None):
-            _require_device(self.device)
-        is_counted = self.device and (self.device != "CPU:0" or cpu_has_pool())
-        watch = PeakWatch(self.device) if self.device and is_counted else None
+        count = count_for()
+        devices, first = count.devices(), next(iter(counted_devices(count)), None)
+        self.device = short_name(self.device) if self.device else first
+        if self.device:
+            require_choice("device", self.device, devices)
+        watch = count(self.device) if self.device and devices[self.device] else None
         self._open.append((watch, watch.read()[0]) if watch else None)
         return self
 
     def __exit__(self, *_: object) -> None:
         if opened := self._open.pop():
             watch, self.start_bytes = opened
-            live, self.peak_bytes = watch.read()
+            live, self._at_most = watch.read()
+            self.peak_bytes = self._at_most if watch.is_peak_recent else None
             self.change_bytes = live - self.start_bytes
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -56,19 +59,14 @@ class Tracker:
         return tracked
 
     def __repr__(self) -> str:
-        if self.peak_bytes is None or self.change_bytes is None:
+        if self._at_most is None or self.change_bytes is None:
             return (
                 "Memory unknown: the block has not ended, or there is no GPU. On the CPU, set "
                 "TF_CPU_ALLOCATOR_USE_BFC=true before importing TensorFlow."
             )
         change = ("+" if self.change_bytes >= 0 else "") + format_size(self.change_bytes)
-        return f"{self.device}: peak {format_size(self.peak_bytes)}, change {change} ({_source()})"
-
-
-def _require_device(name: str | None) -> None:
-    import tensorflow as tf
-
-    require_choice("device", name, map(short_name, tf.config.list_logical_devices()))
+        peak = ("at most " if self.peak_bytes is None else "") + format_size(self._at_most)
+        return f"{self.device}: peak {peak}, change {change} ({_source()})"
 
 
 def _source() -> str:
@@ -83,7 +81,7 @@ def track(device: Any = None) -> Any:
     """Measures live tensors over a `with` block, which may be nested, or over a function.
 
     A decorated function has the figures of its last call as its `memory` attribute. This
-    starts TensorFlow, so call `configure` first.
+    starts the framework, so call `configure` first.
 
     Args:
         device: Such as "GPU:1". If None, the first card.
