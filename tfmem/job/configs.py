@@ -138,6 +138,7 @@ def _download_config(model: str, preset_names: Collection[str]) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
+    missing = (errors.RepositoryNotFoundError, errors.HFValidationError)
     otherwise = near or " Give a folder or a config.json, or a built-in model (see --help)."
     try:
         return Path(hf_hub_download(model, "config.json"))
@@ -148,21 +149,40 @@ def _download_config(model: str, preset_names: Collection[str]) -> Path:
         ) from None
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = getattr(getattr(cause, "response", None), "status_code", 0)
-        if trouble := _hubs_trouble(status, answered=bool(status) or cause is error):
+        if trouble := _hubs_trouble(cause, is_missing=isinstance(error, missing)):
             raise TfmemError(f"{model!r} is not built in, and {trouble}{otherwise}") from None
     raise UsageError(
         f"Unknown model {model!r}: it is not built in or on disk, and the hub gave no config "
-        f"for it.{otherwise}"
+        f"for it. A private one needs `hf auth login`.{otherwise}"
     )
 
 
-def _hubs_trouble(status: int, answered: bool) -> str | None:
+def _hubs_trouble(cause: BaseException | None, is_missing: bool) -> str | None:
+    """None if the hub has no such model. It also says 401 of those, to a caller with no token."""
+    response: Any = getattr(cause, "response", None)
+    status, kind = getattr(response, "status_code", 0), type(cause).__name__
+    if status == 401 and (not is_missing or "Authorization" in response.request.headers):
+        return "the hub asks for a valid token (HTTP 401). Run `hf auth login`, or set HF_TOKEN."
+    if status == 403:
+        return (
+            "access to it was refused (HTTP 403), by the hub or by a proxy. Check that your token "
+            "may read it, and HF_ENDPOINT and HTTPS_PROXY."
+        )
+    if status == 407 or kind == "ProxyError":
+        return "the proxy would not connect to the hub. Check HTTPS_PROXY and NO_PROXY."
+    if kind == "SSLError":
+        return (
+            "the connection to the hub failed in TLS. Behind a proxy with a certificate of its "
+            "own, set REQUESTS_CA_BUNDLE to that certificate's file."
+        )
     if status == 429:
         return "the hub's rate limit was reached (HTTP 429). Wait a few minutes, or set HF_TOKEN."
     if status >= 500 or status == 408:
         return f"the hub has an outage (HTTP {status}). Try again later."
-    return None if answered else "the hub cannot be reached to look for it."
+    if is_missing or status == 404:
+        return None
+    why = f"HTTP {status}" if status else getattr(cause, "strerror", None)
+    return f"the hub cannot be reached to look for it{f' ({why})' if why else ''}."
 
 
 def parse_overrides(text: str) -> dict[str, Any]:
