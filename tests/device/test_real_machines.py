@@ -42,6 +42,16 @@ def test_status_names_what_stops_nvml(state, said):
     assert "no GPU here" not in text
 
 
+def test_status_knows_jaxs_pool_and_its_variables():
+    held = str(int(14_913 * 0.75 + 400) * MIB)
+    shares = {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5", "XLA_CLIENT_MEM_FRACTION": ".9"}
+    text = flowing(on_machine("t4", "status", TFMEM_SIM_OTHERS_BYTES=held, **shares).stdout)
+    assert "is JAX's pool" in text
+    assert "greedy TensorFlow pool" not in text
+    assert "XLA_CLIENT_MEM_FRACTION=.9: sets the share" in text
+    assert "JAX refuses to start with both" in text
+
+
 def test_auto_simulates_the_card_that_it_passes_over(tmp_path):
     line = ("--json", *TINY_ALBERT, "--mode=load")
     finished = on_machine("l4", "diagnose", *line, cwd=tmp_path, CUDA_VISIBLE_DEVICES="-1")
@@ -98,16 +108,29 @@ def test_a_small_idle_card_of_odd_size_fills_its_pool_and_no_more(run_source, po
 
 
 @pytest.mark.parametrize(
-    ("status", "said"), [(429, "rate limit"), (503, "outage"), (404, "Unknown")]
+    ("status", "variables", "said"),
+    [
+        (429, {}, "rate limit"),
+        (503, {}, "outage"),
+        (404, {}, "Unknown"),
+        (401, {}, "valid token"),
+        (403, {}, "was refused"),
+        (404, {"HF_ENDPOINT": "https://HUB"}, "TLS"),
+        (404, {"HF_ENDPOINT": "https://HUB", "https_proxy": "http://HUB", "no_proxy": ""}, "proxy"),
+    ],
 )
-def test_the_hubs_trouble_is_named(tmp_path, status, said):
+def test_the_hubs_trouble_is_named(tmp_path, status, variables, said):
     class Hub(http.server.BaseHTTPRequestHandler):
+        timeout = 1  # for a greeting in TLS, which may have no end of line
+
         def do_HEAD(self):
             self.send_error(status)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        finished = tfmem_command("diagnose", "--model=some/model", env=hub | {"no_proxy": "*"})
+        hub = {"HF_ENDPOINT": "http://HUB", "no_proxy": "*", "NO_PROXY": ""} | variables
+        hub = {k: v.replace("HUB", f"127.0.0.1:{server.server_port}") for k, v in hub.items()}
+        hub["HF_HOME"] = str(tmp_path)
+        finished = tfmem_command("diagnose", "--model=some/model", env=hub)
         server.shutdown()
     assert_refused(finished.returncode, finished.stderr, said)

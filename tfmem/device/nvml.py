@@ -85,7 +85,7 @@ def processes_on_cards() -> set[int]:
 
 
 class ProcessMeter:
-    """This process's use of one card. `opened` says that TensorFlow has the card already."""
+    """This process's use of one card. `opened` says that a framework has the card already."""
 
     def __init__(self, ordinal: int, opened: bool = False) -> None:
         self.ordinal = ordinal
@@ -95,8 +95,10 @@ class ProcessMeter:
         if not opened:
             _used_at_start[ordinal] = self.used()
         self._used_before = _used_at_start.get(ordinal)
-        listed = self._held_by(lambda pid: pid != os.getpid())
-        self.held_by_others = listed or (None if opened else self._used_before) or None
+        # A container's process may be listed under its host's id, and look like another.
+        is_told_apart = not opened or self._held_by(lambda pid: pid == os.getpid())
+        listed = self._held_by(lambda pid: pid != os.getpid()) if is_told_apart else None
+        self.held_by_others = listed or self._used_before or None
 
     def used(self) -> int | None:
         """Of the whole card."""
@@ -111,7 +113,7 @@ class ProcessMeter:
     def read(self) -> tuple[int | None, Literal["process", "card"] | None]:
         """The bytes held, and whether NVML said so of the process or of the whole card.
 
-        In a container, on Colab and under WSL the process is not listed. The rise in the
+        In a container, on Colab and under WSL the process is not listed by its id. The rise in the
         card's use then stands in, which is right unless another process changed meanwhile.
         """
         own = self._held_by(lambda pid: pid == os.getpid())

@@ -10,6 +10,7 @@ import msgspec
 import psutil
 import pynvml
 
+from tfmem.device.cards import CONTEXT_RANGE_BYTES, JAX_SHARE
 from tfmem.device.nvml import ask, card_count, memory_of
 from tfmem.units import MIB
 
@@ -32,6 +33,15 @@ _VARIABLES = {
     "TF_CPU_BFC_MEM_LIMIT_IN_MB": "caps the CPU's pool",
     "TF_XLA_FLAGS": "can turn on XLA's clustering, which changes the peak",
     "XLA_FLAGS": "changes how XLA compiles, and so its buffers",
+    "KERAS_BACKEND": "chooses the framework under Keras 3, whose rules for the pool then apply",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false lets JAX's pool grow as it is needed",
+    "XLA_CLIENT_MEM_FRACTION": "sets the share of the card that JAX's pool takes, in place of 75%",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "is the deprecated name of XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "replaces JAX's allocator; under platform there is no pool",
+    "XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB": "sets aside memory for JAX's collectives",
+    "JAX_PLATFORMS": "chooses JAX's devices; cpu keeps it off the cards",
+    "JAX_CUDA_VISIBLE_DEVICES": "chooses the cards that JAX uses",
+    "JAX_ENABLE_X64": "lets JAX make 64-bit arrays, which take twice the memory",
     "TF_CPP_MIN_LOG_LEVEL": "above 0 it hides the allocator's dump, which `tfmem explain` reads",
     "TFMEM_CONTEXT_SIZE": "is what tfmem takes a context's size to be",
 }
@@ -41,7 +51,8 @@ class Holder(msgspec.Struct):
     pid: int
     name: str | None
     used_bytes: int | None
-    looks_greedy: bool  # a guess
+    looks_greedy: bool  # a guess, that it is TensorFlow's whole pool
+    looks_like_jax: bool = False  # another, that it is JAX's
 
 
 class CardStatus(msgspec.Struct):
@@ -75,8 +86,10 @@ def _card(index: int) -> CardStatus:
     if listed is not None:
         listed += ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
         sizes = {process.pid: process.usedGpuMemory for process in listed}
+        usable = total and total - (reserved or 0)
         holders = [
-            Holder(pid, _name(pid), size, _looks_greedy(size, free)) for pid, size in sizes.items()
+            Holder(pid, _name(pid), size, _looks_greedy(size, free), _looks_like_jax(size, usable))
+            for pid, size in sizes.items()
         ]
     name = ask(pynvml.nvmlDeviceGetName, handle)
     return CardStatus(index, name, total, used, free, holders, reserved, _note(handle))
@@ -112,6 +125,12 @@ def _looks_greedy(size: int | None, free: int | None) -> bool:
     return free <= _LARGEST_RESERVE and size >= max(3 * free, 2048 * MIB)
 
 
+def _looks_like_jax(size: int | None, usable: int | None) -> bool:
+    """Whether it holds JAX's usual share of the card, and a context beside that."""
+    least, most = CONTEXT_RANGE_BYTES
+    return bool(size and usable and least <= size - JAX_SHARE * usable <= most)
+
+
 def settings_in_force() -> list[Setting]:
     found = [
         Setting(n, os.environ[n], effect) for n, effect in _VARIABLES.items() if n in os.environ
@@ -119,6 +138,10 @@ def settings_in_force() -> list[Setting]:
     for setting in found:
         if setting.name == "TF_FORCE_GPU_ALLOW_GROWTH" and setting.value not in ("true", "false"):
             setting.effect = "is ignored: TensorFlow reads only true and false, in lower case"
+        if setting.name == "XLA_PYTHON_CLIENT_MEM_FRACTION" and os.getenv(
+            "XLA_CLIENT_MEM_FRACTION"
+        ):
+            setting.effect += ", and JAX refuses to start with both. Unset this one"
     return found
 
 

@@ -50,7 +50,7 @@ _MARIAN_SMALLER = [
 _JAX_SHARE = "JAX takes 75% of the card at start-up."
 JAX_SMALLER = [
     "Lower the batch size; then try jax.checkpoint, and donate_argnums for the parameters.",
-    f"{_JAX_SHARE} To give it more, set `XLA_PYTHON_CLIENT_MEM_FRACTION=.95`",
+    f"{_JAX_SHARE} To give it more, set `XLA_CLIENT_MEM_FRACTION=.95`",
     STATUS,
 ]
 _JAX_LESS = [STATUS, f"{_JAX_SHARE} To stop that, set `XLA_PYTHON_CLIENT_PREALLOCATE=false`"]

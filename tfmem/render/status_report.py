@@ -26,11 +26,15 @@ def status_blocks(
             text = f"Card {card.index}, {card.name}: its memory is unknown"
         yield Block("answer", f"{text} ({source}). {card.note or ''}".strip())
         yield from _holders(card)
-    yield Block("heading", "Variables that change TensorFlow's use of memory")
+    yield Block("heading", "Variables that change the use of GPU memory")
     for setting in settings:
         yield Block("item", f"{setting.name}={setting.value}: {setting.effect}.")
     if not settings:
-        yield Block("text", "None is set here, so TensorFlow will take nearly all that is free.")
+        yield Block(
+            "text",
+            "None is set here, so TensorFlow will take nearly all that is free, and JAX 75% of "
+            "the card.",
+        )
 
 
 def _holders(card: CardStatus) -> Iterator[Block]:
@@ -41,6 +45,13 @@ def _holders(card: CardStatus) -> Iterator[Block]:
         ]
         yield Block("table", rows=[["process", "id", "holds"], *rows])
     for each in holders:
+        if each.looks_like_jax:
+            yield Block(
+                "item",
+                f"A guess: process {each.pid} is JAX's pool, as it holds 75% of the card and a "
+                "context. If so it may need far less; start it with "
+                "XLA_PYTHON_CLIENT_PREALLOCATE=false.",
+            )
         if each.looks_greedy:
             yield Block(
                 "item",

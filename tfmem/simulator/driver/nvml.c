@@ -112,11 +112,12 @@ EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(char *device, unsigned *count
 {
     process_info found[2];
     unsigned length = 0, capacity = *count;
+    unsigned own_id = (unsigned)getpid() + (is("host_ids") ? 1u << 22 : 0);
     int card = card_of(device);
     if (model()->others_bytes && !model()->hide_processes)
         found[length++] = (process_info){0, model()->others_bytes, ~0u, ~0u};
     if (has_context(card) && !model()->hide_processes)
-        found[length++] = (process_info){(unsigned)getpid(), process_bytes(card), ~0u, ~0u};
+        found[length++] = (process_info){own_id, process_bytes(card), ~0u, ~0u};
     *count = length;
     if (length > capacity)
         return NVML_TOO_SMALL;

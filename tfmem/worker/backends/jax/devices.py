@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tfmem.device import cuda
+from tfmem.device.cards import JAX_SHARE
 from tfmem.job.protocol import JAX_POOL_VARIABLES, Job
 from tfmem.job.source import Script
 from tfmem.simulator.environment import is_simulated
@@ -14,8 +15,7 @@ from tfmem.units import MIB
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.patches import patch
 
-_PREALLOCATE, _FRACTION, _NEWER_FRACTION, _ALLOCATOR = JAX_POOL_VARIABLES
-_USUAL_FRACTION = 0.75
+_PREALLOCATE, _OLD_FRACTION, _FRACTION, _ALLOCATOR = JAX_POOL_VARIABLES
 _USUAL_SLOP = 95  # percent of the pool, less its arguments, that XLA lets a program plan for
 _UNBOUNDED = 9.5  # times the pool, of which that is a whole percentage
 
@@ -41,15 +41,15 @@ def settings_for(job: Job) -> Iterator[Pool]:
         grows = own_growth = before[_PREALLOCATE] in ("false", "False", "0")
         own.append(f"memory growth {'on' if grows else 'off'}")
     limit = target.limit.resolve(total) if target.limit and total else None
-    if fraction := before.get(_FRACTION) or before.get(_NEWER_FRACTION):
+    if fraction := before.get(_FRACTION) or before.get(_OLD_FRACTION):
         limit = int(float(fraction) * total)
         own.append(f"a limit of {limit // MIB:,} MiB")
-    size = math.ceil((limit or _USUAL_FRACTION * total) / (2 * MIB)) * 2 * MIB
+    size = math.ceil((limit or JAX_SHARE * total) / (2 * MIB)) * 2 * MIB
     allocator = before.get(_ALLOCATOR, "").lower()
     changed = {_PREALLOCATE: str(not (grows or job.unbounded)).lower(), "TF_CPP_MIN_LOG_LEVEL": "0"}
     if total and (job.unbounded or (limit and not fraction)):
         share = size * _UNBOUNDED if job.unbounded else size - MIB  # which it rounds up
-        changed[_NEWER_FRACTION if before.get(_NEWER_FRACTION) else _FRACTION] = str(share / total)
+        changed[_OLD_FRACTION if before.get(_OLD_FRACTION) else _FRACTION] = str(share / total)
     if is_simulated():
         changed |= {_ALLOCATOR: "bfc", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
         patch("find_jax_card", lambda _: True, is_vital=True)
