@@ -102,7 +102,7 @@ def tiny(diagnose):
 @pytest.fixture(scope="session")
 def blocks_under_xla(once):
     """A script that runs out of memory in a compiled step."""
-    line = ("--card=4GiB@7.5", SCRIPTS / "blocks.py", "keras", "xla", "900")
+    line = ("--card=4096MiB@7.5", SCRIPTS / "blocks.py", "keras", "xla", "900")
     return once("run", *line, status=3)["runs"][0]
 
 

@@ -24,7 +24,7 @@ SCRIPTS = ROOT / "tests/scripts"
 ONE_OP_AT_A_TIME = {"TF_NUM_INTEROP_THREADS": "1"}  # which fixes their order, and so the peak
 TINY = "num_hidden_layers=2,hidden_size=128,num_attention_heads=4,intermediate_size=512"
 TINY_ALBERT = ("--model=albert-base-v2", f"--config_overrides={TINY},vocab_size=1000")
-TABLE = (*TINY_ALBERT, "--card=4GiB,t4", "--seq_length=64,128", "--buckets", "--ema")
+TABLE = (*TINY_ALBERT, "--card=4096MiB,t4", "--seq_length=64,128", "--buckets", "--ema")
 MASKED_LM = (
     "--model=bert-base-uncased",
     f"--config_overrides={TINY},num_hidden_layers=1",
@@ -32,12 +32,12 @@ MASKED_LM = (
 )
 REMEDIED = (
     *MASKED_LM,
-    "--card=4GiB",
+    "--card=4096MiB",
     "--batch_size=200",
     "--only_remedies=lighter_optimizer,masked_logits",
 )
 BLOCKS_PLAN = (
-    *("--card=4GiB@7.5", "--batch_size=900"),
+    *("--card=4096MiB@7.5", "--batch_size=900"),
     "--only_remedies=gradient_accumulation,mixed_precision",
     *(SCRIPTS / "blocks.py", "keras", "xla"),
 )

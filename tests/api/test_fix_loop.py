@@ -21,7 +21,7 @@ import tfmem
 from tfmem.units import GIB, MIB
 
 BLOCKS = SCRIPTS / "blocks.py"
-SMALL = "--card=4GiB@7.5"
+SMALL = "--card=4096MiB@7.5"
 
 
 def line_of(comment):
@@ -142,7 +142,7 @@ def test_the_cheapest_set_is_confirmed_by_the_same_flags_on_run(once):
     page = Path(planned(once)["plan_dir"], "plan.md").read_text()
     assert "These batches fit if XLA picks algorithms with little scratch" in flowing(page)
     [(_, flags)] = commands_in(page)
-    assert flags == {"card": "4GiB@7.5", "gradient_accumulation": 3, "batch_size": 900}
+    assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": 3, "batch_size": 900}
     [result] = once("run", SMALL, "--gradient_accumulation=3", BLOCKS, "keras", "xla", "900")[
         "runs"
     ]
@@ -169,7 +169,9 @@ for rows in tf.data.Dataset.range(64 * 15_000, output_type=tf.float32).batch(64)
     break
 """
     (tmp_path / "train.py").write_text(source)
-    plan = json_of(tfmem_command("plan", "--json", "--card=4GiB@7.5,t4", "train.py", cwd=tmp_path))
+    plan = json_of(
+        tfmem_command("plan", "--json", "--card=4096MiB@7.5,t4", "train.py", cwd=tmp_path)
+    )
     small, large = plan["plans"]
     assert small["max_batch"] == pytest.approx(small["pool_bytes"] / 2**18, rel=0.06)
     assert (large["max_batch"], large["limited_by"]) == (15_000, "data")

@@ -86,7 +86,7 @@ def table(once):
 def test_a_table_has_a_row_for_each_card_and_length(table):
     rows = table["plans"]
     cells = [(row["card"], row["seq_length"]) for row in rows]
-    assert cells == [("4GiB", 64), ("4GiB", 128), ("t4", 64), ("t4", 128)]
+    assert cells == [("4096MiB", 64), ("4096MiB", 128), ("t4", 64), ("t4", 128)]
     assert rows[0]["max_batch"] > 2 * rows[1]["max_batch"] > 0
     for row in rows:
         line = row["fixed_bytes"] + row["max_batch"] * row["per_sample_bytes"]
@@ -96,7 +96,7 @@ def test_a_table_has_a_row_for_each_card_and_length(table):
 
 def test_the_answer_holds_in_a_fresh_process(table, diagnose):
     row = table["plans"][1]
-    flags = (*TINY_ALBERT, "--card=4GiB", "--memory_policy=greedy", "--ema")
+    flags = (*TINY_ALBERT, "--card=4096MiB", "--memory_policy=greedy", "--ema")
     fitting = diagnose(*flags, f"--batch_size={row['recommended_batch']}")
     beyond = diagnose(*flags, f"--batch_size={math.ceil(row['max_batch'] * 1.05)}", status=3)
     assert (fitting["outcome"], beyond["outcome"]) == ("ok", "out_of_memory")
@@ -141,7 +141,7 @@ def train_on_buckets(row):
 
 def test_every_length_fits_under_the_token_budget(table, on_card):
     row = table["plans"][0]
-    seen, peak = on_card(train_on_buckets, row, card="4GiB")
+    seen, peak = on_card(train_on_buckets, row, card="4096MiB")
     assert seen == {(bucket["batch_size"], bucket["longest"]) for bucket in row["buckets"]}
     assert len(seen) == 8
     assert peak > 0.75 * row["pool_bytes"]
@@ -198,7 +198,7 @@ def test_remedies_are_ranked_and_reach_the_batch(once):
 @pytest.mark.slow
 def test_a_batch_is_reached_in_parts(once):
     chosen = "--only_remedies=gradient_accumulation"
-    plan = once("plan", *MASKED_LM, "--card=4GiB", "--batch_size=200", chosen, status=3)
+    plan = once("plan", *MASKED_LM, "--card=4096MiB", "--batch_size=200", chosen, status=3)
     assert plan["combination"]["reached"]
     assert plan["combination"]["gradient_accumulation"] > 1
 
@@ -213,7 +213,7 @@ def test_a_batch_is_reached_in_parts(once):
     ],
 )
 def test_the_answer_holds_on_two_cards_and_under_growth(once, diagnose, model, flag):
-    flags = (*model, "--card=4GiB", "--memory_policy=greedy", flag)
+    flags = (*model, "--card=4096MiB", "--memory_policy=greedy", flag)
     [row] = once("plan", *flags)["plans"]
     cards = 2 if flag == "--gpus=2" else 1
     assert (row["global_batch"], len(row["peak_bytes"])) == (row["max_batch"] * cards, cards)

@@ -65,7 +65,7 @@ def test_a_second_fit_that_does_not_fit_is_reached(run_source):
             model.compile("sgd", "mse")
             model.fit(np.zeros((6400, 1024, 8), "float16"), np.zeros((6400, 1024)), 64, 50, 0)
     """
-    [result] = json_of(run_source(source, "--json", "--card=4GiB", "train.py"), status=3)["runs"]
+    [result] = json_of(run_source(source, "--json", "--card=4096MiB", "train.py"), status=3)["runs"]
     frozen, unfrozen = (each for each in result["script"]["phases"] if each["kind"] == "fit")
     assert (32 <= frozen["steps"] < 40, unfrozen["steps"]) == (True, 0)
     assert not result["script"]["complete"]

@@ -41,7 +41,7 @@ for _ in range(2):
 
 def planned(folder, source):
     (folder / "train.py").write_text(MODEL + source)
-    return tfmem_command("plan", "--json", "--card=4GiB@7.5", "train.py", cwd=folder)
+    return tfmem_command("plan", "--json", "--card=4096MiB@7.5", "train.py", cwd=folder)
 
 
 def test_a_script_that_makes_its_own_batches_is_refused(tmp_path):

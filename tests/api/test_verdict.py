@@ -24,7 +24,7 @@ from tfmem.capture.records import FailedHook, PeakRange
 from tfmem.capture.scripts import Leak, ScriptError, ScriptFacts, ScriptPhase
 from tfmem.units import GIB, MIB
 
-SMALL = "--card=4GiB@7.5"
+SMALL = "--card=4096MiB@7.5"
 # Each sample takes 4 MiB, and then it does one thing more.
 STEPS = """
 import sys

@@ -1,9 +1,11 @@
 """The catalogue, and the NVML reader on the simulated card."""
 
 import pytest
+from support import made_up, tensor
 
 from tfmem import UsageError
-from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, find_card
+from tfmem.analysis.verdict import verdict_of
+from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, find_card, name_of_card
 from tfmem.units import GIB, MIB
 
 # The pool in TensorFlow's "Created device" line, in MiB. Each is from a real card's public log.
@@ -53,6 +55,21 @@ def test_a_process_that_nvml_cannot_see_is_read_from_its_card(on_card):
     assert seen == (ASSUMED_CONTEXT_BYTES + 2 * MIB, "card", 4 * GIB)
 
 
+def others_once_the_card_is_open():
+    from tfmem.device.nvml import ProcessMeter
+
+    first = process_after_one_tensor(growth=True)
+    return first, ProcessMeter(0, opened=True).held_by_others
+
+
+@pytest.mark.parametrize("others", [0, 4 * GIB])
+def test_a_process_listed_under_its_hosts_id_is_not_another(on_card, others):
+    env = {"TFMEM_SIM_NVML": "host_ids"}
+    first, later = on_card(others_once_the_card_is_open, others_bytes=others, env=env)
+    assert first == (ASSUMED_CONTEXT_BYTES + 2 * MIB, "card", others or None)
+    assert later == (others or None)
+
+
 def test_nvml_reads_the_card_that_cuda_uses(on_card):
     seen = on_card(process_after_one_tensor, True, count=2, env={"CUDA_VISIBLE_DEVICES": "1"})
     assert seen[0] == ASSUMED_CONTEXT_BYTES + 2 * MIB
@@ -68,6 +85,39 @@ def test_a_card_can_be_any_size():
     assert find_card("8GiB@7.5").capability == (7, 5)
     with pytest.raises(UsageError, match="compute capability"):
         find_card("8GiB@3.7")
+
+
+@pytest.mark.parametrize(
+    ("product", "mib", "capability", "name"),
+    [
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97250, (12, 0), "rtx-pro-6000"),
+        ("NVIDIA GeForce RTX 4060 Laptop GPU", 7806, (8, 9), "rtx-4060-laptop"),
+        ("NVIDIA GeForce RTX 4060", 7806, (8, 9), "rtx-4060"),
+        ("NVIDIA A10", 22515, (8, 6), "a10"),
+        ("NVIDIA GeForce RTX 3080 Ti", 11910, (8, 6), "rtx-3080ti"),
+    ],
+)
+def test_a_product_is_told_from_its_kin(product, mib, capability, name):
+    assert name_of_card(product, mib * MIB, capability) == find_card(product).name == name
+
+
+@pytest.mark.parametrize(
+    ("card", "spare", "named"),
+    [
+        ("24GB", 1024, "a10 has 22,515 MiB"),
+        ("24GiB", 1024, "a10g has 22,587 MiB"),
+        ("16g@7.5", 1024, "(t4 has 14,913 MiB)"),
+        ("24GB", 2100, None),
+        ("24576MiB", 1, None),
+        ("a10g", 1, None),
+    ],
+)
+def test_a_size_from_the_box_is_in_doubt_near_the_limit(card, spare, named):
+    room = find_card(card).total_bytes - 2 * GIB
+    peak = tensor("weights", room / MIB - spare)
+    verdict = verdict_of(made_up(peak, device={"name": card, "limit_bytes": room}))
+    assert [each.id for each in verdict.reasons] == (["card_size"] if named else [])
+    assert not named or named in verdict.reasons[0].text
 
 
 def test_an_unknown_card_gets_near_matches():

@@ -103,7 +103,7 @@ def test_generation_shows_the_cache_and_the_prompts_logits(measure):
 
 @pytest.mark.slow
 def test_the_longest_context_fits_and_a_longer_one_does_not(once, hub):
-    flags = (*LLAMA, "--mode=generate", "--card=4GiB@8.0", "--batch_size=8")
+    flags = (*LLAMA, "--mode=generate", "--card=4096MiB@8.0", "--batch_size=8")
     [row] = once("plan", *flags, env=hub)["plans"]
     assert row["max_batch"] > 8
     for length, status in ((row["max_length"], 0), (int(row["max_length"] * 1.05), 3)):

@@ -8,8 +8,9 @@ from tfmem.capture.records import Capture, Device, FailedHook, Outcome
 from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.capture.store import LOG_FILE
 from tfmem.capture.verdicts import Reason, Verdict
+from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, bfloat16_advice, sold_as
 from tfmem.text import join_words, plural
-from tfmem.units import format_size
+from tfmem.units import GIB, format_mib, format_size
 
 _MOST_NAMED = 3
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
@@ -30,12 +31,15 @@ class Evidence(NamedTuple):
     is_simulated: bool = False
     asked_card: str | None = None  # for which the CPU stood in
     is_foreign: bool = False
+    card: str = ""  # the simulated one's name
+    is_limited: bool = False  # its pool, by the user
+    refused_constants: int = 0  # the bytes of all of XLA's, if some found no room
 
 
 def judge(evidence: Evidence) -> Verdict:
     if misfits := tuple(_misfits(evidence)):
         return Verdict("does_not_fit", misfits)
-    doubts = (*_doubts_of_script(evidence), *_doubts(evidence))
+    doubts = (*_doubts_of_script(evidence), *_doubts(evidence), *_doubts_of_card(evidence))
     return Verdict("unknown" if doubts else "fits", doubts)
 
 
@@ -48,7 +52,8 @@ def evidence_of(capture: Capture) -> Evidence:
         scratch = scratch_of(capture, device)
         return (scratch.most_needed if scratch else device.peak_bytes) / (device.limit_bytes or 1)
 
-    device = max(capture.devices, key=share_of_pool)
+    devices = capture.devices
+    device = max(devices, key=share_of_pool)
     return Evidence(
         misfit=capture.outcome if capture.failure or not capture.script else "ok",
         peak=device.peak_bytes,
@@ -62,13 +67,24 @@ def evidence_of(capture: Capture) -> Evidence:
         is_simulated=device.kind == "simulated",
         asked_card=capture.asked_card,
         is_foreign=capture.is_foreign,
+        card=device.name if device.kind == "simulated" else "",
+        is_limited=bool(capture.memory_limit_bytes),
+        refused_constants=max(each.constant_bytes * each.refused_constants for each in devices),
     )
 
 
 def _misfits(evidence: Evidence) -> Iterator[Reason]:
     script, room = evidence.script, evidence.room
     growth = script.growth if script and room else None
-    if script and (caught := script.failed_allocations):
+    if evidence.refused_constants:
+        yield Reason(
+            "no_room_for_constants",
+            f"XLA's constants take {format_size(evidence.refused_constants)} outside the pool, "
+            "which is more than the pool has left of the card",
+            "Pass a large array to the compiled function as an argument, where it now closes over "
+            "it, or leave it room with --memory_limit.",
+        )
+    elif script and (caught := script.failed_allocations):
         times = "" if caught == 1 or script.lost_steps else f" {caught:,} times"
         yield Reason("out_of_memory", f"it ran out of memory{times} and went on{_cost(script)}")
     elif evidence.misfit == "out_of_memory":
@@ -130,7 +146,9 @@ def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
         how = script.error or f"status {script.exit_status}"
         advice = "Put that right, and run it again."
         was_altered = script.invented_reads or any(each.shortened for each in script.phases)
-        if is_simulated and was_altered:
+        if lack := bfloat16_advice(script.error):
+            advice = f"This card {lack}"
+        elif is_simulated and was_altered:
             advice = (
                 "If it does not fail under plain Python, it wanted a real result or a step that "
                 "was skipped, so use --device=cpu."
@@ -190,6 +208,25 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
             "threads_overlap",
             f"{script.calls_at_once} threads ran Keras at once, and their peaks may coincide",
             "Have them take turns.",
+        )
+
+
+def _doubts_of_card(evidence: Evidence) -> Iterator[Reason]:
+    """A real card has up to 3 GiB less than the size on its box."""
+    need = evidence.scratch.most_needed if evidence.scratch else evidence.peak
+
+    def is_too_small(card: Card) -> bool:
+        if evidence.is_limited:
+            return need > card.total_bytes - card.reserve_bytes - ASSUMED_CONTEXT_BYTES
+        return need + (card.gigabytes or 0) * GIB - card.total_bytes > (evidence.room or 0)
+
+    if evidence.room and (cards := list(filter(is_too_small, sold_as(evidence.card)))):
+        sizes = [f"{card.name} has {format_mib(card.total_bytes)}" for card in cards]
+        yield Reason(
+            "card_size",
+            f"real cards that are sold as {cards[0].gigabytes} GB have less than that, and it may "
+            f"not fit on them ({', '.join(sizes[:_MOST_NAMED])})",
+            "Name your card with --card, or give its exact size in MiB.",
         )
 
 

@@ -18,7 +18,7 @@ from tfmem.launch.launcher import Launcher
 
 def with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
     ran_out, device = capture.outcome == "out_of_memory", fullest_device(capture)
-    if not (ran_out or device.swaps_to_host) or job.kind != "simulated":
+    if not (ran_out or device.swaps_to_host) or job.kind != "simulated" or device.refused_constants:
         return capture
     what = "ran out of memory" if ran_out else "swapped to the host"
     launcher.progress.note(f"It {what}. Running it again, to find how much it needs.")

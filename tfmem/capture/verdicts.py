@@ -7,11 +7,11 @@ from msgspec import Struct
 
 Word = Literal["fits", "does_not_fit", "unknown"]
 ReasonId = Literal[
-    "out_of_memory", "too_large_for_an_op", "will_run_out",
+    "out_of_memory", "too_large_for_an_op", "will_run_out", "no_room_for_constants",
     "script_failed", "ended_early", "not_reached", "steps_asked", "hook_failed",
     "unmeasured_process", "tensorflow_takes_card", "batches_unseen", "memory_grows",
     "uncomputed_values", "xla_scratch", "swaps_to_host", "threads_overlap", "other_device",
-    "foreign_trace",
+    "foreign_trace", "card_size",
 ]  # fmt: skip
 
 # With any of these, a part of the workload went unmeasured, and not by the user's own choice.

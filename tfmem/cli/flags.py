@@ -56,8 +56,8 @@ TARGET: dict[str, _Flag] = {
     "card": (
         str,
         None,
-        f"The card to simulate ({DEFAULT_CARD} if left out): a size such as 24GiB, a size and a "
-        "compute capability such as 8GiB@7.5, or "
+        f"The card to simulate ({DEFAULT_CARD} if left out): a size such as 22000MiB, a size and "
+        "a compute capability such as 7800MiB@7.5, or "
         f"{', '.join(CATALOGUE)}.",
     ),
     "gpus": (int, 1, "Cards to train on, under MirroredStrategy."),

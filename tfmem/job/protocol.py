@@ -111,6 +111,8 @@ class DeviceReading(Struct):
     others_bytes: int | None = None
     pool_bytes: int | None = None  # JAX tells these two. TensorFlow's are in its log and trace
     limit_bytes: int | None = None
+    constant_bytes: int = 0
+    refused_constants: bool = False
 
 
 class Origins(Struct):

@@ -89,6 +89,8 @@ class TrialRunner:
             scratch=assumed_scratch(peak, largest) if largest else None,
             uncomputed=tried.invented_ops,
             failed_hooks=tried.failed_hooks,
+            card=self._job.target.simulated_card.name if self.kind == "simulated" else "",
+            is_limited=bool(self._job.target.limit),
             asked_card=self._job.target.card if self.kind == "cpu" else None,
         )
         return Trial(

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tfmem.capture.plans import Row, with_headroom
-from tfmem.capture.verdicts import Verdict
+from tfmem.capture.verdicts import ReasonId, Verdict
 from tfmem.planning.subject import OUT_OF_MEMORY, Trial
 from tfmem.units import MIB
 
@@ -23,6 +23,7 @@ _PAST_REMATERIALISING = 2.2  # times the pool: short of this XLA holds the need 
 # Of the estimate, for each trial of a sure batch. A smaller batch leaves room to try hungrier
 # algorithms, so the need can stay just above the pool for a long way.
 _SHARES = (0.97, 0.9, 0.75, 0.6, 0.5, 0.5, 0.25, 0.25)
+_NEAR_THE_LIMIT: tuple[ReasonId, ...] = ("xla_scratch", "threads_overlap", "card_size")
 
 
 @dataclass(kw_only=True)
@@ -187,7 +188,7 @@ class BatchSearch:
             return (failed if failed and failed.verdict.does_not_fit else OUT_OF_MEMORY).verdict
         known = (self._examined[each].verdict for each in sorted(self._examined) if each >= batch)
         verdict = next(known, None)
-        if verdict and not (verdict.does_not_fit or verdict.has("xla_scratch", "threads_overlap")):
+        if verdict and not (verdict.does_not_fit or verdict.has(*_NEAR_THE_LIMIT)):
             return verdict
         return self.examined(batch).verdict
 
@@ -207,6 +208,8 @@ class BatchSearch:
         if row.verdict.has("xla_scratch"):
             row.sure_batch, row.why_unsure = self._sure_batch()
             row.recommended_batch = min(row.recommended_batch, row.sure_batch or largest)
+        if row.verdict.has("card_size"):
+            row.sure_batch, row.why_unsure = None, "it depends on the card."
         row.asked_verdict = self.verdict_at(asked or 1)
 
     def _sure_batch(self) -> tuple[int | None, str | None]:

@@ -6,7 +6,7 @@ from tfmem.capture.records import Capture, Device
 from tfmem.capture.verdicts import Verdict
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.render.script_wording import how_it_ended, where_it_peaks
-from tfmem.simulator.environment import RECURRENT
+from tfmem.simulator.environment import ATTENTION, RECURRENT
 from tfmem.text import join_words
 from tfmem.units import MIB, format_count, format_mib, format_size
 
@@ -144,6 +144,8 @@ def _failure(capture: Capture, verdict: Verdict, device: Device) -> str:
     limit, failure = capture.memory_limit_bytes, capture.failure
     within = f" within a limit of {format_mib(limit)}" if limit else ""
     opening = f"{capture.title} does not fit on {_place(device)}{within}."
+    if verdict.has("no_room_for_constants"):
+        return f"{opening} {verdict.reasons[0].text}"
     if device.needed and device.limit_bytes:
         opening += f" {_by_how_much(capture, device.limit_bytes)}"
     if not failure or (capture.script and capture.script.failed_allocations):
@@ -219,6 +221,8 @@ def caveats(capture: Capture, device: Device) -> list[str]:
     if device.kind == "simulated":
         least, most = (size // MIB for size in CONTEXT_RANGE_BYTES)
         notes.append(f"The context is assumed; real ones run from {least} to {most:,} MiB.")
+        if device.constant_bytes and not device.refused_constants:
+            notes.append(f"It takes in {format_mib(device.constant_bytes)} of XLA's constants.")
         if len(capture.devices) > 1:
             notes.append("NCCL's buffers, assumed too, are counted in it.")
     elif capture.is_foreign and device.kind == "gpu":
@@ -232,12 +236,14 @@ def caveats(capture: Capture, device: Device) -> list[str]:
     elif capture.memory_policy == "greedy":
         notes.append("For the figure under growth, run with --memory_policy=growth.")
     if capture.backend == "jax" and not capture.memory_limit_bytes:
-        notes.append("JAX's pool is 75% of the card; XLA_PYTHON_CLIENT_MEM_FRACTION changes that.")
+        notes.append("JAX's pool is 75% of the card; XLA_CLIENT_MEM_FRACTION changes that.")
     if capture.workspace_assumed:
         notes.append("cuDNN's workspace is assumed to be 0, and a real one can add gigabytes.")
     if RECURRENT in capture.other_workspaces:
         notes.append(f"What {RECURRENT} keep and work in is assumed, from their sizes.")
-    if others := [name for name in capture.other_workspaces if name != RECURRENT]:
+    if ATTENTION in capture.other_workspaces:
+        notes.append(f"The workspace of {ATTENTION} is assumed to be that of cuDNN 9.29.")
+    if others := [name for name in capture.other_workspaces if name not in (RECURRENT, ATTENTION)]:
         notes.append(
             f"The workspace of {join_words(others)} is assumed to be about its input's size."
         )

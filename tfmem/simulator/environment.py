@@ -15,7 +15,8 @@ from tfmem.errors import TfmemError
 from tfmem.files import plain_temporary_root
 from tfmem.simulator.libraries import DRIVER, nvidia_file
 
-RECURRENT = "cuDNN's recurrent layers"  # among the assumed workspaces of a capture
+# Among the assumed workspaces of a capture.
+RECURRENT, ATTENTION = "cuDNN's recurrent layers", "cuDNN's fused attention"
 MOST_CARDS = 16
 
 _PREFIX = "TFMEM_SIM_"
@@ -135,6 +136,12 @@ def is_simulated() -> bool:
     return f"{_PREFIX}COUNT" in os.environ
 
 
+def outrank_nvidias_libraries() -> None:
+    """Loads the driver under each name, as a library's RPATH comes before the library path."""
+    for name in _LIBRARY_NAMES:
+        ctypes.CDLL(name)
+
+
 @functools.cache
 def driver() -> ctypes.CDLL:
     """The driver that this simulated process has loaded, for tfmem's own entry points."""
@@ -142,11 +149,17 @@ def driver() -> ctypes.CDLL:
     library.tfmemKnows.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
     library.tfmemRecall.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p]
     library.tfmemRemember.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p]
+    library.tfmemConstantBytes.restype = ctypes.c_size_t
     return library
+
+
+def constants_on(ordinal: int) -> tuple[int, bool]:
+    """The most that XLA's constants came to, and whether that takes in one that found no room."""
+    return driver().tfmemConstantBytes(ordinal), bool(driver().tfmemRefusedConstant(ordinal))
 
 
 def assumed_workspaces() -> list[str]:
     """The libraries that were asked for the size of a workspace, which the driver assumes."""
     asked = driver().tfmemAssumedWorkspaces()
-    names = ("cuDNN", "cuFFT", "cuSOLVER", "cuSPARSE", RECURRENT)
+    names = ("cuDNN", "cuFFT", "cuSOLVER", "cuSPARSE", RECURRENT, ATTENTION)
     return [name for bit, name in enumerate(names) if asked >> bit & 1]

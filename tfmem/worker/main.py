@@ -7,16 +7,20 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from tfmem.device.cards import bfloat16_advice
 from tfmem.job.channel import FROM_WORKER, TO_WORKER, Channel
-from tfmem.job.protocol import Job, Opened, Request
+from tfmem.job.protocol import Job, Opened, Refusal, Request
 from tfmem.job.source import HubModel, Script
 from tfmem.job.versions import require_tf_keras, require_tf_models
+from tfmem.simulator.environment import outrank_nvidias_libraries
 from tfmem.simulator.file_shield import require_shield
 from tfmem.worker import error_boundary, patches  # noqa: F401 (it checks each library's names)
 
 
 def _do(job: Job, folder: Path, channel: Channel) -> None:
     confined = require_shield() if job.kind == "simulated" and job.source.runs_users_code else True
+    if job.kind == "simulated":
+        outrank_nvidias_libraries()
     if isinstance(job.source, Script) and job.purpose == "script":
         from tfmem.worker.frameworks import Frameworks
         from tfmem.worker.script.forks import fork_for_each_job
@@ -38,10 +42,15 @@ def _do(job: Job, folder: Path, channel: Channel) -> None:
 
 def main(folder: Path) -> NoReturn:
     channel = Channel(folder / TO_WORKER, folder / FROM_WORKER, Request)
+    job = channel.poll()
     try:
-        _do(channel.poll(), folder, channel)
+        _do(job, folder, channel)
     except (Exception, error_boundary.Abandoned) as error:
-        channel.send(error_boundary.refusal_for(error))
+        card = f"A {job.target.simulated_card.name}" if job.kind == "simulated" else "This card"
+        lack = bfloat16_advice(error)
+        channel.send(
+            Refusal("usage", f"{card} {lack}") if lack else error_boundary.refusal_for(error)
+        )
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # tearing TensorFlow down takes seconds and frees nothing that exit does not

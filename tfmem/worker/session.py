@@ -22,7 +22,7 @@ from tfmem.job.protocol import (
     Variable,
 )
 from tfmem.job.versions import versions_in_use
-from tfmem.simulator.environment import assumed_workspaces
+from tfmem.simulator.environment import assumed_workspaces, constants_on
 from tfmem.worker import uncomputed
 from tfmem.worker.convolutions import ConvolutionWatcher
 from tfmem.worker.error_boundary import Abandoned, failed_hooks, fatal_errors
@@ -108,12 +108,15 @@ class Session:
         if fatal_errors:
             raise Abandoned
         layer_classes, shared_layers = self.backend.layers()
-        outcome = outcome_on_card(error)
+        outcome, devices = outcome_on_card(error), self.backend.read_devices()
+        if self.job.kind == "simulated":
+            for device, meter in zip(devices, self.devices.meters, strict=True):
+                device.constant_bytes, device.refused_constants = constants_on(meter.ordinal)
         convolutions = None if outcome or self.job.unbounded else self.backend.convolutions
         return Measurement(
             backend=self.backend.name,
             versions=versions_in_use(self.backend.name),
-            devices=self.backend.read_devices(),
+            devices=devices,
             phases=self.phases,
             model=msgspec.structs.replace(model or ModelFacts(), shared_layers=shared_layers),
             layer_classes=layer_classes,

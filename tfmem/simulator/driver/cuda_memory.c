@@ -235,21 +235,16 @@ EXPORT int cuMemHostGetDevicePointer_v2(address_t *device, address_t host)
 SUCCEEDS(cuMemHostRegister_v2)
 SUCCEEDS(cuMemHostUnregister)
 
-/* XLA keeps a program's constants in its module, outside the pool and so part of the
- * context. It needs only an address to which it can copy them. */
-EXPORT int cuModuleGetGlobal_v2(address_t *address, size_t *size)
+/* Address space that passes for the card's, and is charged to none. */
+address_t uncharged_space(size_t size)
 {
-    static allocation constants = {0, (size_t)1 << 32, 1};
-    static address_t shared;
+    static allocation nothing = {0, 0, 1};
+    address_t start;
+    cuMemAddressReserve(&start, size, 0);
     pthread_mutex_lock(&lock);
-    if (!shared && cuMemAddressReserve(&shared, constants.size, 0) == OK)
-        span_add(&mappings, shared, constants.size, &constants);
+    span_add(&mappings, start, size, &nothing);
     pthread_mutex_unlock(&lock);
-    if (address)
-        *address = shared;
-    if (size)
-        *size = constants.size;
-    return shared ? OK : OUT_OF_MEMORY;
+    return start;
 }
 
 /* Questions about a pointer: asked before a copy between cards, and before freeing. */
@@ -320,7 +315,7 @@ EXPORT int cuPointerGetAttributes(unsigned count, int *attributes, void **values
     EXPORT int name(address_t to, address_t from, size_t size) \
     {                                                          \
         copy_memory(to, from, size);                           \
-        return OK;                                             \
+        return charge_if_constant(to, size);                   \
     }
 
 COPIES(cuMemcpyHtoD_v2)

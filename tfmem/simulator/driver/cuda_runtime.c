@@ -226,3 +226,21 @@ EXPORT const char *cudaGetErrorString(int error)
     cuGetErrorString(error, &text);
     return text;
 }
+
+/* cuDNN's front end warms a plan up by capturing it, on made-up addresses, in a graph that it
+ * then throws away. */
+
+EXPORT int cudaStreamBeginCapture(void)
+{
+    is_capturing = true;
+    return OK;
+}
+
+EXPORT int cudaStreamEndCapture(void *stream UNUSED, void **graph)
+{
+    is_capturing = false;
+    *graph = new_handle();
+    return OK;
+}
+
+SUCCEEDS(cudaGraphDestroy)

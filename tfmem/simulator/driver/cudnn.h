@@ -39,4 +39,14 @@ int cudnnBackendSetAttribute(struct descriptor *kept, int attribute, int kind, i
 int cudnnBackendFinalize(struct descriptor *kept);
 int cudnnBackendExecute(void *handle, struct descriptor *plan);
 
+/* cudnn_attention.c: what is kept of a tensor, of a matrix product by its result, or of a graph. */
+typedef struct {
+    int type;
+    bool is_virtual;
+    size_t elements, left_elements, workspace;
+} attention_part;
+
+const attention_part *part_of(const struct descriptor *kept);
+void note_for_attention(attention_part *part, int attribute, int64_t count, const void *values);
+
 #endif

@@ -1,8 +1,8 @@
-/* libcudnn: the graph API, through which convolutions go.
+/* libcudnn: the graph API, through which convolutions and fused attention go.
  *
- * Each is offered one engine, whose workspace is the card model's. What TensorFlow says of it is
- * kept as JSON, [type, [attribute, kind, count, values], ...], for NVIDIA's cuDNN to be asked
- * later.
+ * Each is offered one engine. A convolution's workspace is the card model's, and what TensorFlow
+ * says of it is kept as JSON, [type, [attribute, kind, count, values], ...], for NVIDIA's cuDNN to
+ * be asked later.
  */
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -13,14 +13,17 @@
 
 enum { HEURISTICS = 4, VARIANT_PACK = 16 };
 enum { HEURISTIC_RESULTS = 202, CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303, PLAN_CONFIG = 401 };
-enum { PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301 };
+enum { CONFIG_SHARED_MEMORY = 304, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301 };
 
 typedef struct descriptor {
     int type;
     char *text;  /* its attributes */
     char *graph; /* the text of the operation graph that it serves */
     bool chosen; /* by heuristics, as in TensorFlow's own kernels; XLA names its engine */
+    attention_part attention;
 } descriptor;
+
+const attention_part *part_of(const descriptor *kept) { return &kept->attention; }
 
 static void (*listener)(const char *graph, bool compiled, int ordinal);
 
@@ -52,6 +55,8 @@ static void inherit(descriptor *heir, const descriptor *from)
     if (from->graph && !heir->graph)
         heir->graph = strdup(from->graph);
     heir->chosen |= from->chosen;
+    if (from->attention.workspace)
+        heir->attention.workspace = from->attention.workspace;
 }
 
 static void write_values(FILE *text, int kind, int64_t count, const void *values)
@@ -76,6 +81,7 @@ EXPORT int cudnnBackendSetAttribute(descriptor *kept, int attribute, int kind, i
         return OK;
     if (kind == DESCRIPTOR)
         inherit(kept, *(descriptor *const *)values);
+    note_for_attention(&kept->attention, attribute, count, values);
     char *longer;
     size_t length;
     FILE *text = open_memstream(&longer, &length);
@@ -112,7 +118,12 @@ EXPORT int cudnnBackendGetAttribute(descriptor *kept, int attribute, int kind UN
     switch (attribute) {
     case CONFIG_WORKSPACE:
     case PLAN_WORKSPACE:
-        number = (int64_t)model()->workspace_bytes;
+        number = (int64_t)(model()->workspace_bytes + kept->attention.workspace);
+        break;
+    case CONFIG_SHARED_MEMORY: /* without which cuDNN's front end passes the engine over */
+        is_number = false;
+        if (has_room)
+            *(int32_t *)values = 0;
         break;
     case ENGINE_COUNT:
         number = 1;

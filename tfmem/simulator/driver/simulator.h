@@ -82,8 +82,8 @@ typedef struct {
     size_t others_bytes;    /* held by some other process */
     size_t workspace_bytes; /* what cuDNN asks for */
     size_t reserved_bytes;  /* the driver's own, which CUDA's total leaves out */
-    char nvml_state[16];    /* "mismatch", "mig" or "unified", to answer as such a machine does */
-    bool hide_processes;    /* as NVML does in a container */
+    char nvml_state[16]; /* "mismatch", "mig", "unified" or "host_ids", as such machines answer */
+    bool hide_processes; /* as NVML does in a container */
 } card_model;
 
 const card_model *model(void);
@@ -149,7 +149,7 @@ span *span_add(void **set, address_t start, size_t size, void *data);
 void span_remove(void **set, span *member);
 
 /* cards.c: notes that a figure rests on a guess at this library's workspace, and returns it. */
-enum { CUDNN = 1, CUFFT = 2, CUSOLVER = 4, CUSPARSE = 8, CUDNN_RNN = 16 };
+enum { CUDNN = 1, CUFFT = 2, CUSOLVER = 4, CUSPARSE = 8, CUDNN_RNN = 16, CUDNN_ATTENTION = 32 };
 size_t assumed(int library, size_t size);
 
 /* slots.c: returns the function that was replaced, or NULL. `prefix` opens its symbol. */
@@ -162,11 +162,16 @@ void name_unmodelled_calls(void);
 
 /* cuda_memory.c */
 bool is_device_address(address_t address);
+address_t uncharged_space(size_t size);
+
+/* constants.c: to be told of each copy. */
+int charge_if_constant(address_t to, size_t size);
 
 /* pool_table.c: to be called once, before TensorFlow makes a pool. */
 void share_pool_tables(void);
 
 /* values.c: the little that is known of what device memory holds. */
+extern _Thread_local bool is_capturing; /* so that copies and fills are only recorded */
 void copy_memory(address_t to, address_t from, size_t size);
 void repeat_memory(address_t to, address_t from, size_t size, size_t times);
 void fill_memory(address_t to, const void *pattern, size_t pattern_size, size_t count);

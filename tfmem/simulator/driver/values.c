@@ -19,6 +19,7 @@ enum { SMALL = 4 * 1024 * 1024, FLAGS_BEFORE_FALSE = 256 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *known; /* spans whose data is their content */
 static unsigned flags_filled;
+_Thread_local bool is_capturing;
 
 static void forget(address_t start, size_t size)
 {
@@ -77,7 +78,7 @@ void forget_values(address_t start, size_t size)
 
 void copy_memory(address_t to, address_t from, size_t size)
 {
-    if (size == 0)
+    if (size == 0 || is_capturing)
         return;
     bool to_device = is_device_address(to), from_device = is_device_address(from);
     pthread_mutex_lock(&lock);
@@ -108,6 +109,8 @@ void repeat_memory(address_t to, address_t from, size_t size, size_t times)
  * remembered. One on the host must really write: autotuning checks its red zones so. */
 void fill_memory(address_t to, const void *pattern, size_t pattern_size, size_t count)
 {
+    if (is_capturing)
+        return;
     if (is_device_address(to)) {
         forget_values(to, pattern_size * count);
         return;
