@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from benchmarks.accuracy import arithmetic, scripts
-from tfmem.job.versions import installed
+from tfmem.job.environments import installed
 from tfmem.text import join_words
 
 # Each with how its headings start.

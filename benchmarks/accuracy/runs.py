@@ -15,7 +15,8 @@ from typing import Any
 
 import tfmem
 from benchmarks.accuracy.models import CONFIGS
-from tfmem.capture.store import CAPTURE_FILE, read_capture
+from tfmem.capture.layout import CAPTURE_FILE
+from tfmem.capture.store import read_capture
 from tfmem.device.cards import find_card
 from tfmem.simulator.environment import simulated_environment
 

@@ -20,7 +20,7 @@ def test_the_notebook_runs(albert, tmp_path, monkeypatch):
     notebook = nbformat.read(ROOT / "notebooks/albert_memory.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     install = cells[0].source.replace('SOURCE = ".."', f"SOURCE = {str(ROOT)!r}")
-    # It is only rehearsed, or it would replace the tfmem that the other tests are using.
+    # It is only rehearsed here, to save time. `.ci/versions colab` runs it as it is.
     cells[0].source = install.replace('"install",', '"install", "--dry-run", "--no-deps",')
     assert "--dry-run" in cells[0].source
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -9,7 +9,8 @@ from support import ROOT, flowing
 
 import tfmem
 from tfmem.analysis.assembly import capture_of_run
-from tfmem.capture.store import CAPTURE_FILE, NOTES_FILE, read_capture
+from tfmem.capture.layout import CAPTURE_FILE, NOTES_FILE
+from tfmem.capture.store import read_capture
 from tfmem.job.protocol import Notes
 
 CAPTURES = ROOT / "tests/captures"

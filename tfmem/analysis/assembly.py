@@ -9,8 +9,8 @@ import msgspec
 from tfmem.analysis.attribution import Attribution, Context, attribute
 from tfmem.analysis.autotuning import simulated_range, without_trials
 from tfmem.analysis.generation import kinds_of_tensor
+from tfmem.capture.layout import LOG_FILE, NOTES_FILE, PROFILE_FOLDER
 from tfmem.capture.records import NOT_TRACED, Capture, Device, PeakRange, Phase, Tensor
-from tfmem.capture.store import LOG_FILE, NOTES_FILE, PROFILE_FOLDER
 from tfmem.errors import BugError, UsageError
 from tfmem.files import write_whole
 from tfmem.job.protocol import Measurement, Notes
@@ -105,6 +105,7 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
         step_compiled=measured.step_compiled and job.workload.mode != "load",
         failed_hooks=measured.failed_hooks,
         asked_card=job.target.card if kind == "cpu" else None,
+        python=job.target.python,
         outcome=outcome,
         failure=failure,
         devices=devices,

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfmem.analysis.autotuning import Scratch, scratch_of
+from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
 from tfmem.capture.scripts import Growth, ScriptFacts
-from tfmem.capture.store import LOG_FILE
 from tfmem.capture.verdicts import Reason, Verdict
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, bfloat16_advice, sold_as
 from tfmem.text import join_words, plural

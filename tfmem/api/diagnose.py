@@ -8,17 +8,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tfmem.api.results import Report
+from tfmem.capture.layout import CAPTURE_FILE, PAGE_FILE, PROFILE_FOLDER
 from tfmem.capture.records import Capture
-from tfmem.capture.store import (
-    CAPTURE_FILE,
-    DEFAULT_OUTPUT_DIR,
-    PAGE_FILE,
-    PROFILE_FOLDER,
-    Draft,
-    Run,
-    read_capture,
-    write_capture,
-)
+from tfmem.capture.store import DEFAULT_OUTPUT_DIR, Draft, Run, read_capture, write_capture
 from tfmem.files import write_whole
 from tfmem.launch.progress import Progress
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfmem.api.results import Plan
-from tfmem.capture.store import DEFAULT_OUTPUT_DIR, LOG_FILE, Draft
+from tfmem.capture.layout import LOG_FILE
+from tfmem.capture.store import DEFAULT_OUTPUT_DIR, Draft
 from tfmem.files import write_whole
 
 if TYPE_CHECKING:

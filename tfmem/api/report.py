@@ -5,8 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from tfmem.api.results import Report
+from tfmem.capture.layout import CAPTURE_FILE, PAGE_FILE, PROFILE_FOLDER
 from tfmem.capture.scripts import SAMPLES_FILE
-from tfmem.capture.store import CAPTURE_FILE, PAGE_FILE, PROFILE_FOLDER, Run, read_capture
+from tfmem.capture.store import Run, read_capture
 from tfmem.errors import UsageError
 
 MOST_RUNS = 12

@@ -1,9 +1,6 @@
 """What `python -m tfmem.run` does: a user's script in a worker, and its capture."""
 
-import contextlib
 import math
-import os
-import re
 import shutil
 from pathlib import Path
 
@@ -19,17 +16,17 @@ from tfmem.analysis.script_captures import (
 )
 from tfmem.api.diagnose import publish
 from tfmem.api.needed import with_needed
+from tfmem.capture.layout import LOG_FILE, PROFILE_FOLDER
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import SAMPLES_FILE
-from tfmem.capture.store import LOG_FILE, PROFILE_FOLDER, Draft, Run
-from tfmem.capture.workload import Workload
+from tfmem.capture.store import Draft, Run
 from tfmem.device import nvml
 from tfmem.errors import TfmemError
-from tfmem.job.notebooks import code_cells
 from tfmem.job.protocol import Job, Measurement, Notes, Unmeasured
+from tfmem.job.scripts import advice_on_imports, job_of_script
 from tfmem.job.source import SIMULATED_TIMEOUT, Script
 from tfmem.job.target import Target
-from tfmem.job.versions import require_jax, untested_tensorflow
+from tfmem.job.versions import tensorflow_in, untested_tensorflow
 from tfmem.launch.child_processes import ChildWatch
 from tfmem.launch.launcher import Launcher, will_simulate
 from tfmem.launch.process import CrashError, DriverStopError, Worker
@@ -37,36 +34,29 @@ from tfmem.launch.progress import Progress
 from tfmem.launch.signals import SignalRelay
 
 _MOST_HELD_BACK = 200
-_HEAD_OF_A_SCRIPT = 2**20
 _WITH_SLACK = 1.1  # as what is live under growth includes the ends of its regions
 
 
 class NothingRanError(TfmemError):
-    def __init__(self, title: str, answer: Unmeasured) -> None:
+    def __init__(self, job: Job, answer: Unmeasured) -> None:
         self.status = answer.script.exit_status
         how = f"exited with status {self.status}" if self.status else "ended"
         how = f"failed with {answer.script.error}" if answer.script.error else how
-        nothing = f"{title} {how} before TensorFlow ran an op, so nothing was measured."
-        super().__init__(answer.reason or nothing)
+        nothing = f"{job.workload.model} {how} before any op ran, so nothing was measured."
+        super().__init__((answer.reason or nothing) + advice_on_imports(job, answer.script.error))
 
 
 def measure_script(
     script: Script, target: Target, output_dir: Path, progress: Progress, timeout: float | None
 ) -> Run:
-    title = script.command[0]
-    if script.changes.backend == "jax":
-        require_jax()
-    if script.is_notebook:
-        code_cells(Path(title))  # to refuse a bad one at once
-    workload = Workload(model=title, backend=likely_backend(script))
-    job = Job(workload=workload, source=script, target=target, purpose="script")
+    title, job = script.command[0], job_of_script(script, target)
     # The folder is in plain view from the start, in case this process is killed too.
     with Draft(output_dir, Path(title).name, hidden=False) as draft:
         job = _on_a_device_that_works(job, Launcher(draft, progress, None))
         if timeout is None:
             timeout = SIMULATED_TIMEOUT if job.target.device == "simulated" else math.inf
         if math.isfinite(timeout):
-            job = replace(job, source=replace(script, timeout=timeout))
+            job = replace(job, source=replace(job.source, timeout=timeout))
         launcher = Launcher(draft, progress, timeout)
         capture, job = _run_once(job, launcher)
         assert capture.script and isinstance(job.source, Script)
@@ -85,20 +75,12 @@ def measure_script(
             capture, job = _run_afresh(replace(job, target=greedy), launcher)
         capture = with_needed(capture, job, launcher)
         assert capture.script
+        if advice := advice_on_imports(job, capture.script.error):
+            progress.note(f"An import failed.{advice}")
         (draft.path / SAMPLES_FILE).unlink(missing_ok=True)
         if capture.script.worker:
             capture = replace(capture, title=f"{title} ({capture.script.worker})")
         return publish(capture, draft)
-
-
-def likely_backend(script: Script) -> str:
-    """A guess, for choosing a device before the script runs."""
-    chooses = re.compile(rb"KERAS_BACKEND[^#\n]{1,12}jax|(?:import|from) jax\b")
-    with contextlib.suppress(OSError), Path(script.command[0]).open("rb") as file:
-        if not script.changes.backend and chooses.search(file.read(_HEAD_OF_A_SCRIPT)):
-            return "jax"
-    chosen = script.changes.backend or os.environ.get("KERAS_BACKEND")
-    return "jax" if chosen == "jax" else "tensorflow"
 
 
 def _run_once(job: Job, launcher: Launcher) -> tuple[Capture, Job]:
@@ -134,7 +116,8 @@ def _on_a_device_that_works(job: Job, launcher: Launcher) -> Job:
     if job.target.device == "cpu":
         return job
     on_jax = job.workload.backend == "jax"  # which a trial of TensorFlow would say nothing of
-    if will_simulate(job.target, launcher.progress) and (on_jax or not untested_tensorflow()):
+    is_tested = on_jax or not untested_tensorflow(tensorflow_in(job.target.python))
+    if will_simulate(job.target, launcher.progress) and is_tested:
         kind = "simulated"
     elif on_jax and "gpu" in job.target.kinds() and nvml.card_count():
         kind = "gpu"
@@ -167,7 +150,7 @@ def _capture(worker: Worker, relay: SignalRelay, folder: Path, progress: Progres
     elif children or answer.failed_hooks:
         capture = capture_of_unmeasured(job, answer.script, answer.failed_hooks)
     else:
-        raise NothingRanError(job.workload.model, answer)
+        raise NothingRanError(job, answer)
     assert capture.script
     capture.script.unmeasured_processes = children
     return capture

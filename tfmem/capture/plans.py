@@ -51,6 +51,7 @@ class Row(Struct, kw_only=True):
     gaps: list[str] = field(default_factory=list)  # why a script may need more than was measured
     fails_at: int | None = None  # of a script: the least batch that failed or needs too much
     cached: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
     # The rest are for the plan's other searches, and are not in its JSON.
     asked_verdict: Verdict = _UNTRIED  # of the batch that was asked about, or else of one sample
     compared_at: int | None = None  # that batch, or the one at which remedies are compared

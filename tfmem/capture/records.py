@@ -6,10 +6,9 @@ needs a new FORMAT and a migration in store.py.
 
 from typing import Literal
 
-from msgspec import Struct, field
-
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.workload import FRAMEWORKS, Workload
+from tfmem.structs import Struct, field
 
 FORMAT = 1
 
@@ -224,6 +223,7 @@ class Capture(Struct, frozen=True, kw_only=True):
     step_compiled: bool = False  # by XLA, and not only the optimizer's update
     failed_hooks: list[FailedHook] = field(default_factory=list)
     asked_card: str | None = None  # that could not be simulated, so that the CPU was used
+    python: str | None = None  # of the environment that it was measured in, if not tfmem's own
 
     @property
     def is_foreign(self) -> bool:

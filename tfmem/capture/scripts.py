@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
-
+from tfmem.structs import Struct, field
 from tfmem.units import format_size
 
 SAMPLES_FILE = "samples.jsonl"  # a capture with no figures yet, then a Sample on each line

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tfmem.capture.layout import CAPTURE_FILE, LOG_FILE
 from tfmem.capture.records import FORMAT, Capture
 from tfmem.capture.soundness import flaws
 from tfmem.errors import UsageError
@@ -16,11 +17,6 @@ from tfmem.files import write_whole
 from tfmem.text import read_text
 from tfmem.units import MIB
 
-CAPTURE_FILE = "capture.json"
-PROFILE_FOLDER = "profile"
-NOTES_FILE = "notes.json"
-LOG_FILE = "worker.log"
-PAGE_FILE = "report.html"
 DEFAULT_OUTPUT_DIR = "tfmem_captures"
 
 _LARGEST_CAPTURE = 256 * MIB

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct, field
+from tfmem.structs import Struct, field
 
 TASKS = ("classification", "base", "question_answering", "masked_lm", "causal_lm", "seq2seq")
 MODES = ("train", "infer", "load", "generate")

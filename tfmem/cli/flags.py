@@ -71,6 +71,11 @@ TARGET: dict[str, _Flag] = {
         f"{ASSUMED_CONTEXT_BYTES // MIB} MiB.",
     ),
     "held_by_others": (str, None, "How much of a simulated card other processes hold."),
+    "python": (
+        str,
+        None,
+        "Another environment to measure in, by its folder or its python. It need not have tfmem.",
+    ),
 }
 RUNNING: dict[str, _Flag] = {
     "output_dir": (str, DEFAULT_OUTPUT_DIR, "Where results are saved."),

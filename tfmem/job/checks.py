@@ -121,7 +121,7 @@ def check_for_jax(workload: Workload, source: Source, target: Target) -> None:
         raise UsageError("On JAX, tfmem builds a model on one card. Leave out --gpus.")
     if target.device == "cpu":
         raise UsageError("JAX keeps no count of memory on the CPU. Leave out --device.")
-    require_jax()
+    require_jax(target.python)
 
 
 def _check_sizes(workload: Workload, config: Mapping[str, Any]) -> None:

@@ -46,7 +46,7 @@ def local_config(model: str) -> Path | None:
     return None  # a folder of outputs named after a built-in model is not that model
 
 
-def find_source(model: str, needs_keras_3: bool = False) -> Source:
+def find_source(model: str, needs_keras_3: bool = False, python: str | None = None) -> Source:
     """What the value of --model stands for. transformers builds what it can, if that will do."""
     module, _, function = model.rpartition(":")
     given = Path(os.path.expanduser(model))  # noqa: PTH111
@@ -78,7 +78,7 @@ def find_source(model: str, needs_keras_3: bool = False) -> Source:
         or kind in presets.ONLY_IN_KERAS_HUB
         or (wants_keras_hub and kind in presets.IN_BOTH)
     ):
-        require_keras_hub(model)
+        require_keras_hub(model, python)
         return Preset(config, location)
     return HubModel(config)
 
@@ -147,7 +147,7 @@ def _download_config(model: str, preset_names: Collection[str]) -> Path:
             f"{model} is gated. Accept its terms on the hub and run `hf auth login` or set "
             "HF_TOKEN, or give a copy of its config.json as --model."
         ) from None
-    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+    except Exception as error:  # whose family is that of the hub client's library for HTTP
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if trouble := _hubs_trouble(cause, is_missing=isinstance(error, missing)):
             raise TfmemError(f"{model!r} is not built in, and {trouble}{otherwise}") from None
@@ -170,7 +170,7 @@ def _hubs_trouble(cause: BaseException | None, is_missing: bool) -> str | None:
         )
     if status == 407 or kind == "ProxyError":
         return "the proxy would not connect to the hub. Check HTTPS_PROXY and NO_PROXY."
-    if kind == "SSLError":
+    if kind == "SSLError" or "[SSL" in str(cause):
         return (
             "the connection to the hub failed in TLS. Behind a proxy with a certificate of its "
             "own, set REQUESTS_CA_BUNDLE to that certificate's file."

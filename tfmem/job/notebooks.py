@@ -6,24 +6,23 @@ from typing import Any
 import msgspec
 
 from tfmem.errors import UsageError
+from tfmem.job.source import CodeCell
 from tfmem.text import read_text
 from tfmem.units import MIB
 
 _LARGEST_NOTEBOOK = 512 * MIB
 
 
-class Cell(msgspec.Struct):
+class _Cell(msgspec.Struct):
     cell_type: str
     source: str | list[str]
     metadata: dict[str, Any] = {}
 
-    @property
-    def text(self) -> str:
-        return "".join(self.source)
-
-    def is_tagged(self, tag: str) -> bool:
+    def as_code(self) -> CodeCell:
         tags = self.metadata.get("tags")
-        return isinstance(tags, list) and tag in tags
+        return CodeCell(
+            "".join(self.source), tuple(map(str, tags)) if isinstance(tags, list) else ()
+        )
 
 
 class _Kernel(msgspec.Struct):
@@ -35,11 +34,11 @@ class _Metadata(msgspec.Struct):
 
 
 class _Notebook(msgspec.Struct):
-    cells: list[Cell]
+    cells: list[_Cell]
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
-def code_cells(path: Path) -> list[Cell]:
+def code_cells(path: Path) -> tuple[CodeCell, ...]:
     text = read_text(path, "notebook", _LARGEST_NOTEBOOK)
     try:
         notebook = msgspec.json.decode(text, type=_Notebook)
@@ -51,7 +50,7 @@ def code_cells(path: Path) -> list[Cell]:
     language = (notebook.metadata.kernelspec or _Kernel()).language
     if "python" not in language.lower():
         raise UsageError(f"{path} is a notebook in {language[:40]}. Give one in Python.")
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells = tuple(cell.as_code() for cell in notebook.cells if cell.cell_type == "code")
     if not cells:
         raise UsageError(f"{path} has no code cells. Give a notebook that runs TensorFlow.")
     return cells

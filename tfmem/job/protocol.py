@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
-
 from tfmem.capture.records import DeviceKind, FailedHook, ModelFacts, Outcome, Stack
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.workload import Workload
 from tfmem.job.source import Source
 from tfmem.job.target import Target
+from tfmem.structs import Struct, field
 
 PHASE_MARK = "tfmem:"  # opens the name of the trace event that ends a phase
 SITE_MARK = "tfmem@"  # and of one that follows an eager op, with the number of its Site

@@ -96,7 +96,7 @@ REMEDIES = {
 }
 
 
-def applicable(workload: Workload, source: Source) -> list[str]:
+def applicable(workload: Workload, source: Source, python: str | None = None) -> list[str]:
     """The remedies that bear on a workload and are not in it already."""
     training, is_hubs = workload.mode == "train", isinstance(source, Preset)
     is_fixed, on_jax = isinstance(source, SavedModel), workload.backend == "jax"
@@ -107,7 +107,7 @@ def applicable(workload: Workload, source: Source) -> list[str]:
         "xla": not workload.xla,
         "noxla": workload.xla and not (source.needs_tf_keras or on_jax),
         "tensorflow": on_jax,
-        "jax": not (on_jax or is_fixed or source.needs_tf_keras) and has_jax(),
+        "jax": not (on_jax or is_fixed or source.needs_tf_keras) and has_jax(python),
         "mixed_precision": workload.precision == "float32" and not is_fixed,
         "bfloat16": is_hubs and workload.precision not in ("bfloat16", "float16"),
         "lora": is_hubs and training and not workload.lora_rank,

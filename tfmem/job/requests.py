@@ -13,8 +13,10 @@ from tfmem.device.cards import known_context_bytes
 from tfmem.errors import UsageError, suggest
 from tfmem.job.checks import check_for_jax, check_source, check_workload
 from tfmem.job.configs import find_source, parse_overrides
+from tfmem.job.environments import find_python
 from tfmem.job.protocol import Job
 from tfmem.job.target import Target
+from tfmem.job.versions import require_tensorflow
 from tfmem.units import parse_size
 
 MOST_MODELS = 8
@@ -54,6 +56,8 @@ def make_target(options: Mapping[str, Any]) -> Target:
         given["others_bytes"] = parse_size(given["held_by_others"], "held_by_others")
     for name in given.keys() & {"memory_limit", "process_limit"}:
         given[name] = str(given[name])
+    if "python" in given:
+        given["python"] = find_python(given["python"])
     given["grows_by_default"] = default_policy() == "growth"
     if given.get("device", "auto") == "auto" and "card" not in given:
         given["own_card"] = nvml.first_card()
@@ -112,7 +116,9 @@ def _pick(options: Mapping[str, Any], record: type[msgspec.Struct]) -> dict[str,
 
 def _job(workload: Workload, target: Target, unchosen: tuple[str, ...]) -> Job:
     on_jax = workload.backend == "jax"
-    source = find_source(workload.model, bool(workload.lora_rank or workload.quantize or on_jax))
+    require_tensorflow(target.python)  # with which a model's batches are made, on JAX too
+    needs_keras_3 = bool(workload.lora_rank or workload.quantize or on_jax)
+    source = find_source(workload.model, needs_keras_3, target.python)
     if on_jax:
         check_for_jax(workload, source, target)
         workload = msgspec.structs.replace(workload, xla=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from tfmem.structs import Struct
 
 
 class _Source(Struct, frozen=True, tag=True):
@@ -86,6 +86,11 @@ SIMULATED_TIMEOUT = 900.0  # seconds for a script; a real run takes as long as i
 BATCH = "{batch}"  # in a script's arguments, stands for the batch size
 
 
+class CodeCell(Struct, frozen=True):
+    text: str
+    tags: tuple[str, ...] = ()
+
+
 class Script(_Source, frozen=True, kw_only=True):
     command: list[str]  # a path or a module, then its arguments
     is_module: bool = False
@@ -95,6 +100,7 @@ class Script(_Source, frozen=True, kw_only=True):
     timeout: float | None = None  # on a simulated card, where loops get a share of it
     changes: Changes = Changes()
     kept_batches: tuple[str, ...] = ()  # the places at which a data set's `batch` is not varied
+    cells: tuple[CodeCell, ...] = ()  # of a notebook
     runs_users_code, cacheable = True, False
 
     @property

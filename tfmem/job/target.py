@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
-from msgspec import Struct
 
 from tfmem.capture.records import DeviceKind
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, DEFAULT_CARD, Card, find_card
 from tfmem.device.limits import Limit
 from tfmem.errors import UsageError, require_choice, require_count
 from tfmem.simulator.environment import MOST_CARDS
+from tfmem.structs import Struct
 from tfmem.units import MIB, format_mib
 
 DEVICES = ("auto", "gpu", "simulated", "cpu")
@@ -30,6 +30,7 @@ class Target(Struct, frozen=True, kw_only=True):
     others_bytes: int = 0  # of a simulated card, held by other processes
     own_card: str | None = None  # the machine's, for `auto` to simulate if it cannot be used
     grows_by_default: bool = False  # as the environment says so, which Colab's does
+    python: str | None = None  # of another environment, in which to measure
 
     @property
     def simulated_context_bytes(self) -> int:

@@ -1,75 +1,100 @@
 """The versions of TensorFlow and its companions: which work, and which are in use."""
 
+import functools
 import platform
 import re
 import sys
 import traceback
 from pathlib import Path
 
-from tfmem.errors import BugError, TfmemError
+from tfmem.errors import BugError, TfmemError, UsageError
+from tfmem.job.environments import installed, pip_install
 from tfmem.text import first_line
 from tfmem.version import __version__
 
 TESTED_TENSORFLOW = ((2, 19), (2, 22))
-JAX_INSTALL = "in tfmem's checkout, run: pip install '.[jax]'"
 HUB_INSTALL = "in tfmem's checkout, run: pip install '.[hub]'"
 
-
-def installed(package: str) -> str | None:
-    import importlib.metadata  # which would slow every command's start
-
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+_OLDEST_JAX = (0, 7)
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tensorflow-aarch64")
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def require_tf_models() -> None:
-    version = installed("transformers")
-    if version is None or _release(version) >= (5,):
+def tensorflow_in(python: str | None) -> str | None:
+    return next(filter(None, (installed(name, python) for name in _TENSORFLOWS)), None)
+
+
+def require_tensorflow(python: str | None) -> None:
+    """That of tfmem's own environment was checked as it was installed."""
+    if python and release(found := tensorflow_in(python) or "") < TESTED_TENSORFLOW[0]:
+        has = f"TensorFlow {found}" if found else "no TensorFlow"
+        raise UsageError(
+            f"The environment of {python} has {has}, and this needs 2.19 or newer. Give another "
+            f"to --python, or run: {pip_install(python, 'tensorflow>=2.19')}"
+        )
+
+
+def require_tf_models(python: str | None) -> None:
+    version = installed("transformers", python)
+    if version is None or release(version) >= (5,):
         problem = f"{version} has no TensorFlow models" if version else "is not installed"
-        raise TfmemError(f"transformers {problem}. Run: pip install 'transformers<5'")
+        fix = "Leave out --python to use tfmem's own, or run" if python else "Run"
+        raise TfmemError(f"transformers {problem}. {fix}: {pip_install(python, 'transformers<5')}")
 
 
-def require_keras_hub(model: str) -> None:
-    hub, keras = installed("keras-hub"), installed("keras") or ""
+def require_keras_hub(model: str, python: str | None = None) -> None:
+    hub, keras = installed("keras-hub", python), installed("keras", python) or ""
+    if hub is None and python:
+        raise TfmemError(f"{model} needs KerasHub. Run: {pip_install(python, 'keras-hub')}")
     if hub is None:
         raise TfmemError(f"{model} needs KerasHub, the extra [hub]: {HUB_INSTALL}")
-    if _release(hub) <= (0, 32) and _release(keras) >= (3, 16):
+    if release(hub) <= (0, 32) and release(keras) >= (3, 16):
         raise TfmemError(
             f"{model} needs KerasHub, and its {hub} cannot be imported beside Keras {keras}. "
-            "Run: pip install 'keras<3.16'"
+            f"Run: {pip_install(python, 'keras<3.16')}"
         )
 
 
-def has_jax() -> bool:
-    """Whether JAX is there with a plugin for NVIDIA's cards."""
-    return bool(installed("jax") and (installed("jax-cuda12-pjrt") or installed("jax-cuda13-pjrt")))
+@functools.cache
+def what_jax_lacks(python: str | None) -> str | None:
+    """What to install so that JAX can be measured, if anything."""
+    jax = installed("jax", python)
+    if not jax and not python:
+        return "the extra [jax]: in tfmem's checkout, run: pip install '.[jax]'"
+    if not jax or release(jax) < _OLDEST_JAX:
+        wanted = pip_install(python, "jax>=0.7", "jax-cuda12-plugin>=0.7")
+        return f"JAX 0.7 or newer, and there is {jax or 'none'}. Run: {wanted}"
+    if not any(installed(f"jax-cuda{each}-pjrt", python) for each in (12, 13)):
+        wanted = pip_install(python, f"jax-cuda12-plugin=={installed('jaxlib', python) or jax}")
+        return f"JAX's plugin for NVIDIA's cards, which needs no GPU. Run: {wanted}"
+    return None
 
 
-def require_jax() -> None:
-    if not has_jax():
-        raise TfmemError(f"To measure on JAX, tfmem needs the extra [jax]: {JAX_INSTALL}")
+def has_jax(python: str | None = None) -> bool:
+    return what_jax_lacks(python) is None
 
 
-def require_tf_keras() -> None:
-    tensorflow, found = installed("tensorflow"), installed("tf-keras")
-    if tensorflow and (wanted := _release(tensorflow)) != _release(found or ""):
+def require_jax(python: str | None = None) -> None:
+    if lack := what_jax_lacks(python):
+        raise TfmemError(f"To measure on JAX, tfmem needs {lack}")
+
+
+def require_tf_keras(python: str | None) -> None:
+    tensorflow, found = installed("tensorflow", python), installed("tf-keras", python)
+    if tensorflow and (wanted := release(tensorflow)) != release(found or ""):
         raise TfmemError(
             f"This model needs a tf-keras that matches TensorFlow {tensorflow}, and has "
-            f"{found or 'none'}. Run: pip install 'tf-keras=={wanted[0]}.{wanted[1]}.*'"
+            f"{found or 'none'}. Run: {pip_install(python, f'tf-keras=={wanted[0]}.{wanted[1]}.*')}"
         )
 
 
-def untested_tensorflow(version: str | None = None) -> str | None:
-    """A warning, if this version or else the installed one is outside the tested range."""
-    version = version or installed("tensorflow") or "this build"
+def untested_tensorflow(version: str | None) -> str | None:
+    """A warning, if this version is outside the tested range."""
     oldest, newest = TESTED_TENSORFLOW
-    if oldest <= _release(version) <= newest:
+    if oldest <= release(version := version or "this build") <= newest:
         return None
     tested = " to ".join(f"{major}.{minor}" for major, minor in TESTED_TENSORFLOW)
     return f"tfmem is tested on TensorFlow {tested}, not {version}. Check with --device=cpu."
@@ -92,15 +117,15 @@ def versions_in_use(backend: str) -> dict[str, str]:
     }
 
 
-def bug_report(error: Exception, log: Path) -> TfmemError:
+def bug_report(error: Exception, log: Path, python: str | None = None) -> TfmemError:
     """Adds an error of tfmem's own to a log, and returns what to tell the user."""
     with log.open("a", errors="replace") as file:
         file.writelines(traceback.format_exception(error))
     cause = error if isinstance(error, BugError) else f"{type(error).__name__}: {first_line(error)}"
-    packages = ("tensorflow", "keras", "tf-keras", "transformers")
-    versions = ", ".join(f"{name} {installed(name) or 'not installed'}" for name in packages)
+    packages = ("tensorflow", "keras", "tf-keras", "transformers", "jax")
+    versions = ", ".join(f"{name} {installed(name, python) or 'none'}" for name in packages)
     return TfmemError(
         f"This is a problem in tfmem, not in your model or script: {str(cause).rstrip('.')}. "
         f"Please report it, with the versions (tfmem {__version__}, {versions}, Python "
-        f"{platform.python_version()}) and the log: {log}"
+        f"{python or platform.python_version()}) and the log: {log}"
     )

@@ -17,8 +17,8 @@ import msgspec
 import platformdirs
 
 from tfmem.capture.records import DeviceKind
+from tfmem.job.environments import installed
 from tfmem.job.protocol import Job
-from tfmem.job.versions import installed
 from tfmem.launch.launcher import will_simulate
 from tfmem.launch.progress import Progress
 from tfmem.simulator.libraries import DRIVER
@@ -45,7 +45,7 @@ class Entry:
             and not job.workload.pretrained
             and will_simulate(job.target, progress)
         ):
-            question = msgspec.json.encode([job, more, _surroundings()], order="sorted")
+            question = msgspec.json.encode([job, more, _surroundings(job)], order="sorted")
             self._path = _folder() / f"{hashlib.sha256(question).hexdigest()}.zip"
 
     def fetch(self, folder: Path) -> bool:
@@ -98,7 +98,7 @@ def _folder() -> Path:
     return Path(os.environ.get("TFMEM_CACHE_DIR") or platformdirs.user_cache_dir("tfmem"))
 
 
-def _surroundings() -> list[object]:
+def _surroundings(job: Job) -> list[object]:
     """All that bears on a result and is not in its job."""
     package, code = Path(__file__).parents[1], hashlib.sha256()
     for path in [*sorted(package.rglob("*.py")), DRIVER]:
@@ -106,7 +106,7 @@ def _surroundings() -> list[object]:
     return [
         code.hexdigest(),
         platform.python_version(),
-        [installed(name) for name in _PACKAGES],
+        [installed(name, each) for each in (None, job.target.python) for name in _PACKAGES],
         {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)},
         _default_float(),
     ]

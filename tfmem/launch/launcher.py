@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -13,14 +14,16 @@ from tfmem.capture.store import Draft
 from tfmem.device import nvml
 from tfmem.device.size_errors import host_limit
 from tfmem.errors import NoDeviceError, TfmemError, UsageError
+from tfmem.job.environments import installed
 from tfmem.job.protocol import JAX_POOL_VARIABLES, LOG_SETTINGS, Job, Opened
 from tfmem.job.source import Script
 from tfmem.job.target import Target
-from tfmem.job.versions import bug_report
+from tfmem.job.versions import bug_report, release
 from tfmem.launch.child_processes import CARD_USERS_FILE
 from tfmem.launch.cleanup import Cleanup, kill_shielded
 from tfmem.launch.process import CrashError, Worker
 from tfmem.launch.progress import Progress
+from tfmem.simulator import engines
 from tfmem.simulator import environment as simulator
 from tfmem.simulator.file_shield import shielded
 from tfmem.units import MIB
@@ -67,7 +70,7 @@ class Launcher:
             except (TfmemError, OSError):
                 raise
             except Exception as error:
-                raise bug_report(error, self.draft.keep_log()) from None
+                raise bug_report(error, self.draft.keep_log(), target.python) from None
         other = "--device=simulated" if target.device == "gpu" else "--device=cpu"
         raise TfmemError(f"{problem} Try {other}.")
 
@@ -131,6 +134,8 @@ def _falling_back(problem: str, target: Target, kind: DeviceKind) -> str:
 @contextmanager
 def _environment(job: Job) -> Iterator[dict[str, str]]:
     variables, target = dict(os.environ), job.target
+    if target.python:
+        variables |= _for_another_environment(target.python)
     if not (isinstance(job.source, Script) and job.purpose == "script"):
         # The other allocators give the profiler nothing, and the policy is the target's to choose.
         for name in ("TF_GPU_ALLOCATOR", "TF_FORCE_GPU_ALLOW_GROWTH", *JAX_POOL_VARIABLES):
@@ -170,6 +175,15 @@ def _environment(job: Job) -> Iterator[dict[str, str]]:
             base=variables,
         ) as simulated:
             yield simulated
+
+
+def _for_another_environment(python: str) -> dict[str, str]:
+    """As if it were active. It is lent tfmem's cuDNN, unless it has one that can be asked."""
+    variables = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")])}
+    has_own = release(installed("nvidia-cudnn-cu12", python) or "") >= engines.OLDEST_CUDNN
+    if not has_own and (library := engines.find_cudnn()):
+        variables[engines.FOLDER_VARIABLE] = str(library.parent)
+    return variables
 
 
 def _free_host_memory() -> int:

@@ -1,6 +1,7 @@
 """A worker process as its parent sees it: messages, a deadline, and making sure that it ends."""
 
 import contextlib
+import json
 import math
 import re
 import signal
@@ -11,10 +12,13 @@ import time
 from pathlib import Path
 from typing import TypeVar, overload
 
-from tfmem.capture.store import LOG_FILE
+import msgspec
+
+from tfmem.capture.layout import LOG_FILE
 from tfmem.device.size_errors import host_limit
 from tfmem.errors import BugError, NoDeviceError, TfmemError, UsageError
-from tfmem.job.channel import FROM_WORKER, POLL_SECONDS, TO_WORKER, Channel
+from tfmem.job.channel import FROM_WORKER, POLL_SECONDS, TO_WORKER, channel_to_worker
+from tfmem.job.environments import lent_packages
 from tfmem.job.protocol import Doing, Ended, Job, Refusal, Reply, Request
 from tfmem.job.source import Script
 from tfmem.launch.cleanup import kill_tree
@@ -79,12 +83,13 @@ class Worker:
         self._files = [folder / FROM_WORKER, folder / TO_WORKER]
         for path in self._files:
             path.write_bytes(b"")
-        self._channel = Channel(self._files[0], self._files[1], Reply)
+        self._channel = channel_to_worker(folder, msgspec.json.Decoder(Reply).decode)
         self._channel.send(job)
         # Run by path, so that it is this copy of tfmem and no file in the user's folder shadows
         # a library.
         boot = Path(__file__).parents[1] / "worker/boot.py"
-        command = [sys.executable, str(boot), str(folder)]
+        command = [job.target.python or sys.executable, str(boot), str(folder)]
+        command += [json.dumps(lent_packages())] if job.target.python else []
         with self.log.open("ab") as log:
             self.log_start = log.tell()  # earlier workers have written before it
             if isinstance(job.source, Script) and job.purpose == "script" and not job.quiet:

@@ -92,6 +92,7 @@ class Limits:
             memory_limit_bytes=self._room if target.limit else None,
             context_bytes=process - self._room if process and process > self._room else None,
             facts=runner.loaded.model,
+            versions=runner.loaded.versions,
         )
 
     def _context(self, first: int) -> int:

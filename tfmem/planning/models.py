@@ -93,7 +93,7 @@ class ModelSubject:
         return ModelSubject(job, self._lengths, self._launcher, self._cache)
 
     def open_remedies(self) -> list[str]:
-        return applicable(self._as_run.workload, self.job.source)
+        return applicable(self._as_run.workload, self.job.source, self.job.target.python)
 
     def with_remedies(self, names: Sequence[str], parts: int) -> "ModelSubject":
         job = replace(self.job, workload=with_remedies(self._as_run.workload, names, parts))

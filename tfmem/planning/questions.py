@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,10 +9,9 @@ from msgspec.structs import replace
 from tfmem.capture.plans import Answers
 from tfmem.capture.workload import Workload
 from tfmem.errors import UsageError, require_choice
-from tfmem.job.notebooks import code_cells
-from tfmem.job.protocol import Job
 from tfmem.job.remedies import REMEDIES
 from tfmem.job.requests import Models, as_list, default_policy, make_jobs, make_target
+from tfmem.job.scripts import job_of_script
 from tfmem.job.source import SIMULATED_TIMEOUT, Script
 from tfmem.launch.launcher import Launcher
 from tfmem.planning.models import ModelSubject
@@ -71,8 +69,6 @@ def plan_script(script: Script, options: Mapping[str, Any], remedies: Remedies) 
             "plan runs a script many times, so it does that only on a simulated card, where "
             "the script changes no file. Leave out --device, and name the card with --card."
         )
-    if script.is_notebook:
-        code_cells(Path(script.command[0]))
     cards = [None] if options["card"] is None else as_list(options["card"], "card")
     names = _names(remedies)
     backends = list(dict.fromkeys((script.changes.backend or "").split(",")))
@@ -91,10 +87,7 @@ def plan_script(script: Script, options: Mapping[str, Any], remedies: Remedies) 
         replace(script, changes=replace(script.changes, backend=backend or None))
         for backend in backends
     ]
-    jobs = [
-        [Job(workload=workload, source=source, target=each, purpose="script") for each in targets]
-        for source in sources
-    ]
+    jobs = [[job_of_script(source, each) for each in targets] for source in sources]
 
     @contextmanager
     def subjects(launcher: Launcher, _: bool) -> Iterator[Subjects]:

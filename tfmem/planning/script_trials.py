@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from tfmem.analysis.script_captures import capture_of_script
 from tfmem.analysis.verdict import Evidence, judge
-from tfmem.capture.store import LOG_FILE, PROFILE_FOLDER, Draft
+from tfmem.capture.layout import LOG_FILE, PROFILE_FOLDER
+from tfmem.capture.store import Draft
 from tfmem.device.size_errors import is_xlas_refusal
 from tfmem.errors import TfmemError
 from tfmem.job.protocol import Ended, Forked, Job, Measurement, Notes, Unmeasured
+from tfmem.job.scripts import advice_on_imports
 from tfmem.job.source import Script
 from tfmem.launch.child_processes import ChildWatch
 from tfmem.launch.launcher import Launcher
@@ -105,6 +107,7 @@ class ScriptTrials:
             error_text = answer.script.error
             how = f"failed with {error_text}" if error_text else "ran no op that could be measured"
             why = answer.reason or f"{job.workload.model} {how}."
+            why += advice_on_imports(job, error_text)
             raise TfmemError(f"{why} Its output is in {draft.keep_log()}")
         assert answer.script
         answer.script.unmeasured_processes = children

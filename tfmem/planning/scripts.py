@@ -136,6 +136,7 @@ class ScriptSubject:
             memory_limit_bytes=measured.memory_limit_bytes,
             context_bytes=target.simulated_context_bytes,
             facts=replace(measured.model, takes_sequences=False),
+            versions=measured.versions,
             fails_at=search.fails if search.fails <= search.most else None,
         )
         search.fill_in(row, asked, is_rough)
@@ -169,7 +170,7 @@ class ScriptSubject:
             "xla": not measured.step_compiled and (training.fits or training.functions),
             "noxla": measured.step_compiled and not on_jax,
             "tensorflow": on_keras_3 and on_jax,
-            "jax": on_keras_3 and not on_jax and has_jax(),
+            "jax": on_keras_3 and not on_jax and has_jax(self.job.target.python),
             "mixed_precision": training.first_layer and not changes.mixed_precision,
             ACCUMULATION: trains and changes.gradient_accumulation == 1,
             "recompute": trains and not changes.recompute,

@@ -10,8 +10,9 @@ import msgspec
 from tfmem.analysis import comparison, findings, groups
 from tfmem.analysis.generation import cache_copies, holds_copies
 from tfmem.analysis.verdict import verdict_of
+from tfmem.capture.layout import PAGE_FILE
 from tfmem.capture.records import CATEGORIES, Capture, Category, Device, Tensor
-from tfmem.capture.store import PAGE_FILE, Run
+from tfmem.capture.store import Run
 from tfmem.render import wording
 from tfmem.render.blocks import Block
 from tfmem.render.next_command import next_command
@@ -61,7 +62,7 @@ def _answer(capture: Capture) -> Iterator[Block]:
     error = capture.script and capture.script.error
     if error and error.code and verdict.has("script_failed"):
         yield Block("code", error.code)
-    yield Block("note", f"({wording.setup(capture)})")
+    yield Block("note", f"({wording.setup(capture)}{wording.measured_on(capture.versions)})")
     if figures := wording.three_figures(capture):
         yield Block("text", figures)
     if capture.cached:

@@ -23,6 +23,7 @@ def next_command(capture: Capture) -> list[Block]:
         card = f"{device.total_bytes // MIB}MiB@{device.capability[0]}.{device.capability[1]}"
     flags = [f"--card={card}"]
     flags += [f"--gpus={len(capture.devices)}"] if capture.devices[1:] else []
+    flags += [f"--python={capture.python}"] if capture.python else []
     if capture.memory_limit_bytes:
         flags.append(f"--memory_limit={capture.memory_limit_bytes // MIB}")
     if capture.script:

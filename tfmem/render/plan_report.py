@@ -8,7 +8,7 @@ from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
 from tfmem.capture.records import ModelFacts
 from tfmem.render.blocks import Block
 from tfmem.render.remedies_report import remedy_blocks
-from tfmem.render.wording import SOURCES, doubts
+from tfmem.render.wording import SOURCES, doubts, measured_on
 from tfmem.units import MIB, format_mib, format_size
 
 _CARDS_IN_A_TABLE = 4  # what fits 80 columns
@@ -78,7 +78,8 @@ def _setup(answers: Answers) -> Iterator[Block]:
         parts.append(f"an assumed context of {format_mib(row.context_bytes)}")
     if any(row.cached for row in answers.rows):
         parts.append("cached: --nocache measures afresh")
-    yield Block("note", f"({', '.join(parts)})")
+    versions = {name: number for each in answers.rows for name, number in each.versions.items()}
+    yield Block("note", f"({', '.join(parts)}{measured_on(versions)})")
     if not answers.complete:
         yield Block("text", "The run ended early. These are the rows found by then.")
 

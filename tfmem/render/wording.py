@@ -11,6 +11,14 @@ from tfmem.text import join_words
 from tfmem.units import MIB, format_count, format_mib, format_size
 
 SOURCES = {"gpu": "measured", "simulated": "simulated", "cpu": "measured on the CPU"}
+_LIBRARIES = {
+    "tensorflow": "TensorFlow",
+    "jax": "JAX",
+    "keras": "Keras",
+    "tf-keras": "tf-keras",
+    "keras-hub": "KerasHub",
+    "transformers": "transformers",
+}
 _MODES = {"train": "training", "generate": "generation"}
 _PHASES = {
     "load": "loading",
@@ -213,6 +221,12 @@ def setup(capture: Capture) -> str:
     parts += workload.extras
     parts.append("pretrained weights" if workload.pretrained else "random weights")
     return ", ".join(parts)
+
+
+def measured_on(versions: dict[str, str]) -> str:
+    """The end of a report's line on what ran, as the versions can decide the answer."""
+    named = [f"{_LIBRARIES[name]} {versions[name]}" for name in _LIBRARIES if name in versions]
+    return f"; {', '.join(named)}" if named else ""
 
 
 def caveats(capture: Capture, device: Device) -> list[str]:

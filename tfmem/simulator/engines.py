@@ -14,7 +14,14 @@ from tfmem.simulator.libraries import nvidia_file
 FOLDER_VARIABLE = "TFMEM_CUDNN_DIR"
 _LIBRARY = "libcudnn_graph.so.9"
 _TIMEOUT = 600  # seconds
+OLDEST_CUDNN = (9, 19)  # that can be asked
 _INSTALL = "pip install 'nvidia-cudnn-cu12>=9.19,<9.30', which is tfmem's extra [cudnn]"
+# cuDNN 9.11 dropped Pascal and Volta, so an older one may be what a real card trains with.
+_INSTALL_APART = (
+    "run `pip install --no-deps --target DIR 'nvidia-cudnn-cu12>=9.19,<9.30'` and set "
+    f"{FOLDER_VARIABLE}=DIR/nvidia/cudnn/lib. Unlike an upgrade of the extra [cudnn], that leaves "
+    "alone the one that you train with"
+)
 
 
 class NoEnginesError(Exception):
@@ -47,7 +54,7 @@ def ask_workspaces(
         ).stdout
     except (OSError, subprocess.SubprocessError):
         raise NoEnginesError(
-            f"tfmem cannot drive the installed cuDNN. For one that it can, {_INSTALL}."
+            f"tfmem cannot drive the installed cuDNN. For one that it can, {_INSTALL_APART}."
         ) from None
     answer = json.loads(output.splitlines()[-1])
     version = f"{answer['version'] // 10000}.{answer['version'] // 100 % 100}"

@@ -1,13 +1,29 @@
 """The script that a worker process runs."""
 
+import importlib.machinery
 import importlib.util
+import json
 import sys
 from pathlib import Path
+
+
+class Lender:
+    """The last finder, which gives a user's environment what it lacks from tfmem's own."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        folder = self._folders.get(name)
+        return importlib.machinery.PathFinder.find_spec(name, [folder]) if folder else None
+
 
 if __name__ == "__main__":
     package = Path(__file__).parents[1]
     if Path(sys.path[0]) == Path(__file__).parent.resolve():
         del sys.path[0]  # Python puts a script's folder first, where it would shadow libraries
+    if sys.argv[2:]:
+        sys.meta_path.append(Lender(json.loads(sys.argv[2])))
     # Loaded by location: adding its parent folder to the path could shadow them too.
     spec = importlib.util.spec_from_file_location("tfmem", package / "__init__.py")
     assert spec and spec.loader

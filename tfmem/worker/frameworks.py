@@ -12,7 +12,7 @@ from tfmem.errors import TfmemError
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Job, Measurement, Unmeasured
 from tfmem.job.source import Script
-from tfmem.job.versions import JAX_INSTALL, has_jax
+from tfmem.job.versions import has_jax, what_jax_lacks
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES
 from tfmem.worker.keras.calls import KerasCalls
@@ -42,7 +42,7 @@ class Frameworks:
     def __init__(self, job: Job, facts: ScriptFacts, folder: Path, channel: Channel) -> None:
         assert isinstance(job.source, Script)
         self._arguments, self._facts, self._pid = (job, facts, folder, channel), facts, os.getpid()
-        self._simulated = job.kind == "simulated"
+        self._simulated, self._python = job.kind == "simulated", job.target.python
         self._monitors: dict[str, Monitor] = {}
         self._started: set[str] = set()
         if job.source.changes.backend:
@@ -75,7 +75,7 @@ class Frameworks:
 
     def _refuse_layer(self, call: Call) -> Any:
         if isinstance(call.arguments[0], sys.modules["keras"].layers.Layer):
-            raise TfmemError(_why_refused(None))
+            raise TfmemError(_why_refused(None, self._python))
         return call()
 
     def _on_start(self, name: str, start: Call) -> Any:
@@ -92,7 +92,9 @@ class Frameworks:
         measuring = [each for each in monitors.values() if each.is_measuring]
         if not measuring:
             reasons = (each.why_unmeasured for each in reversed(monitors.values()))
-            return Unmeasured(facts, next(filter(None, reasons), None) or _why_refused(error))
+            return Unmeasured(
+                facts, next(filter(None, reasons), None) or _why_refused(error, self._python)
+            )
         peaks = {each: max(each.watcher.backend.live_and_peak()[1]) for each in measuring}
 
         def claim(monitor: Monitor) -> tuple[bool, bool, bool]:
@@ -111,11 +113,11 @@ class Frameworks:
         return self._keras.finish(chosen.finish(error))
 
 
-def _why_refused(error: BaseException | None) -> str | None:
+def _why_refused(error: BaseException | None, python: str | None) -> str | None:
     name, missing = _keras_backend(), getattr(error, "name", None)
     is_plain_jax = "jax" in sys.modules and "tensorflow" not in sys.modules
-    if (name == "jax" or missing == "jax" or is_plain_jax) and not has_jax():
-        return f"The script runs on JAX, for which tfmem needs the extra [jax]: {JAX_INSTALL}"
+    if (name == "jax" or missing == "jax" or is_plain_jax) and (lack := what_jax_lacks(python)):
+        return f"The script runs on JAX, for which tfmem needs {lack}"
     if name in BACKENDS:
         return None
     return (

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from tfmem.device.cards import bfloat16_advice
-from tfmem.job.channel import FROM_WORKER, TO_WORKER, Channel
-from tfmem.job.protocol import Job, Opened, Refusal, Request
+from tfmem.job.channel import Channel, channel_to_parent
+from tfmem.job.protocol import Job, Opened, Refusal
 from tfmem.job.source import HubModel, Script
 from tfmem.job.versions import require_tf_keras, require_tf_models
 from tfmem.simulator.environment import outrank_nvidias_libraries
@@ -33,15 +33,15 @@ def _do(job: Job, folder: Path, channel: Channel) -> None:
 
     gc.disable()  # importing and tracing make millions of objects, and nearly all stay alive
     if isinstance(job.source, HubModel):
-        require_tf_models()
+        require_tf_models(job.target.python)
     if job.source.needs_tf_keras:
-        require_tf_keras()
+        require_tf_keras(job.target.python)
     # It is found by name, as importing it imports TensorFlow.
     pkgutil.resolve_name("tfmem.worker.models.jobs:do")(job, folder, channel)
 
 
 def main(folder: Path) -> NoReturn:
-    channel = Channel(folder / TO_WORKER, folder / FROM_WORKER, Request)
+    channel = channel_to_parent(folder)
     job = channel.poll()
     try:
         _do(job, folder, channel)

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from tfmem.capture.layout import PROFILE_FOLDER
 from tfmem.capture.scripts import PhaseKind, Sample, ScriptFacts, ScriptPhase
-from tfmem.capture.store import PROFILE_FOLDER
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.device.size_errors import is_op_error, outcome_of, outcome_on_card
 from tfmem.errors import NoDeviceError, TfmemError

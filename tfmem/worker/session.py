@@ -5,10 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import msgspec
-
+from tfmem.capture.layout import PROFILE_FOLDER
 from tfmem.capture.records import ModelFacts, SharedLayer
-from tfmem.capture.store import PROFILE_FOLDER
 from tfmem.device.nvml import ProcessMeter
 from tfmem.device.size_errors import message_of, outcome_on_card
 from tfmem.job.protocol import (
@@ -23,6 +21,7 @@ from tfmem.job.protocol import (
 )
 from tfmem.job.versions import versions_in_use
 from tfmem.simulator.environment import assumed_workspaces, constants_on
+from tfmem.structs import replace
 from tfmem.worker import uncomputed
 from tfmem.worker.convolutions import ConvolutionWatcher
 from tfmem.worker.error_boundary import Abandoned, failed_hooks, fatal_errors
@@ -118,7 +117,7 @@ class Session:
             versions=versions_in_use(self.backend.name),
             devices=devices,
             phases=self.phases,
-            model=msgspec.structs.replace(model or ModelFacts(), shared_layers=shared_layers),
+            model=replace(model or ModelFacts(), shared_layers=shared_layers),
             layer_classes=layer_classes,
             memory_policy=self.devices.memory_policy,
             memory_limit_bytes=self.devices.limit_bytes,

@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
-
 from tfmem.capture.scripts import PhaseKind, Release, ScriptFacts, ScriptPhase
 from tfmem.job.protocol import Job, Measurement
 from tfmem.job.source import Script
 from tfmem.keras_arguments import by_name
+from tfmem.structs import replace
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras import layer_calls
 from tfmem.worker.keras.layer_calls import LayerCall
@@ -113,7 +112,7 @@ class KerasCalls:
         if self._facts.ending == "finished" and not measured.failed_hooks:
             self._switches.require_applied()
         found = describe_models(self._called.values(), measured.phases, measured.devices[0].label)
-        measured.model = msgspec.structs.replace(found, shared_layers=measured.model.shared_layers)
+        measured.model = replace(found, shared_layers=measured.model.shared_layers)
         return measured
 
 

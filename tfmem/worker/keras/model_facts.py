@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
-
 from tfmem.capture.records import ModelFacts
 from tfmem.job.protocol import PhaseReading
+from tfmem.structs import replace
 from tfmem.worker.keras.config_facts import facts_of_config
 
 
@@ -21,7 +20,7 @@ def describe_models(
     config = next((each for each in configs if hasattr(each, "model_type")), None)
     # Counters and the states of metrics and random generators are variables too.
     parameters = [math.prod(w.shape) for w in weights if w.shape and "float" in w.dtype]
-    return msgspec.structs.replace(
+    return replace(
         facts_of_config(config),
         parameters=sum(parameters) or None,
         weight_bytes=sum(each.bytes for each in weights) or None,

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from tfmem.device.size_errors import outcome_on_card
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing
+from tfmem.structs import replace
 from tfmem.worker.backends import part_of
 from tfmem.worker.models.subject import Subject, make_subject
 from tfmem.worker.session import Session
@@ -57,7 +56,7 @@ def _run(subject: Subject, session: Session, channel: Channel) -> None:
     if workload.mode == "infer" or subject.infers_before_training:
         channel.send(Doing("running inference"))
         with session.phase("inputs"):
-            inferring = msgspec.structs.replace(workload, mode="infer")
+            inferring = replace(workload, mode="infer")
             batch = own.place_batch(subject.make_batch(inferring), labels)
         with session.phase("inference"):
             own.inference_step(subject, strategy)(batch)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 import numpy as np
 import tensorflow as tf
 
 from tfmem.capture.workload import Workload
 from tfmem.device.size_errors import outcome_of
 from tfmem.errors import TfmemError, UsageError
+from tfmem.structs import replace
 from tfmem.text import first_line, without_ansi
 from tfmem.worker.models.subject import Batch, Subject
 
@@ -40,7 +40,7 @@ class KerasModel(Subject):
             if not model.built:
                 model(self._arrays(self._inputs, 1, self.workload.seq_length))
         free = any(None in tuple(spec.shape) for spec in tf.nest.flatten(self._inputs))
-        self.facts = msgspec.structs.replace(self.facts, takes_sequences=free)
+        self.facts = replace(self.facts, takes_sequences=free)
         return model
 
     def _run_as_compiled(self, optimizer: Any, xla: Any) -> None:

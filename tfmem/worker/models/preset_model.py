@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import keras_hub
-import msgspec
 import numpy as np
 import tensorflow as tf
 from keras_hub.src.utils.preset_utils import get_preset_loader
@@ -18,6 +17,7 @@ from tfmem.capture.workload import NEW_TOKENS, Workload
 from tfmem.errors import TfmemError, UsageError, suggest
 from tfmem.job.presets import is_keras_hubs_own, sizes_in
 from tfmem.job.source import Preset
+from tfmem.structs import replace
 from tfmem.text import first_line
 from tfmem.worker.keras.config_facts import facts_of_config
 from tfmem.worker.models.hub_batches import masked_count
@@ -154,7 +154,7 @@ class FromPreset(KerasModel):
             is_encoder_decoder=self.workload.task == "seq2seq",
         )
         chosen = self.facts.compiled_with
-        self.facts = msgspec.structs.replace(facts_of_config(named), compiled_with=chosen)
+        self.facts = replace(facts_of_config(named), compiled_with=chosen)
 
     def _classes(self, task: type, sizes: dict[str, Any]) -> dict[str, int]:
         if self.workload.task != "classification":

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
-import msgspec
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfmem.errors import UsageError
 from tfmem.job.keras_files import runs_code
+from tfmem.structs import replace
 from tfmem.worker.models.keras_model import KerasModel
 from tfmem.worker.models.subject import Batch
 
@@ -76,7 +76,7 @@ class FromSavedModel(KerasModel):
             trainable_variables=trainable,
         )
         chosen = self.facts.compiled_with | {"pretrained": True}
-        self.facts = msgspec.structs.replace(self.facts, compiled_with=chosen)
+        self.facts = replace(self.facts, compiled_with=chosen)
         return self._prepared(model, None)
 
     def _training_graph(self) -> tuple[Any, Any] | None:

@@ -6,7 +6,6 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
 import tensorflow as tf
 
 from tfmem.capture.records import ModelFacts
@@ -14,6 +13,7 @@ from tfmem.capture.workload import Workload
 from tfmem.errors import UsageError
 from tfmem.job.protocol import Job
 from tfmem.job.source import Application, Factory, HubModel, KerasFile, Preset, SavedModel
+from tfmem.structs import replace
 from tfmem.worker.backends.tensorflow.graph_notes import total_bytes
 from tfmem.worker.models import adapters
 
@@ -66,7 +66,7 @@ class Subject(abc.ABC):
     def note_cache(self, cache: Any) -> None:
         tensors = [each for each in tf.nest.flatten(cache) if hasattr(each, "dtype")]
         if tensors and all(None not in tuple(each.shape) for each in tensors):
-            self.facts = msgspec.structs.replace(
+            self.facts = replace(
                 self.facts,
                 kv_cache_bytes=total_bytes(tensors),
                 kv_cache_shapes=list(dict.fromkeys(tuple(each.shape) for each in tensors)),
@@ -75,9 +75,9 @@ class Subject(abc.ABC):
     def choose(self, **settings: Any) -> None:
         """Makes those of these settings that no flag has chosen."""
         left = {name: settings[name] for name in settings if name in self.workload.as_compiled}
-        self.workload = msgspec.structs.replace(self.workload, **left)
+        self.workload = replace(self.workload, **left)
         chosen = self.facts.compiled_with | left
-        self.facts = msgspec.structs.replace(self.facts, compiled_with=chosen)
+        self.facts = replace(self.facts, compiled_with=chosen)
 
     def load(self) -> None:
         """Builds the model. If it is to be quantized, `quantize` finishes the work."""
@@ -134,7 +134,7 @@ class Subject(abc.ABC):
         """What is known of the model so far: a size is None if its variables did not fit."""
         if self.model is None:
             return self.facts
-        facts = msgspec.structs.replace(
+        facts = replace(
             self.facts,
             parameters=_count(self.model.weights) - self._not_parameters,
             trainable_parameters=_count(self.model.trainable_weights),
@@ -144,7 +144,7 @@ class Subject(abc.ABC):
         if self.optimizer is None:
             return facts
         inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        return msgspec.structs.replace(
+        return replace(
             facts,
             optimizer_bytes=total_bytes(inner.variables),
             average_bytes=total_bytes(getattr(inner, "_model_variables_moving_average", [])),

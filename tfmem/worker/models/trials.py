@@ -4,13 +4,13 @@ import functools
 import time
 from typing import Any
 
-import msgspec
 import tensorflow as tf
 
 from tfmem.capture.workload import Workload
 from tfmem.device.size_errors import outcome_on_card
 from tfmem.job.channel import POLL_SECONDS, Channel
 from tfmem.job.protocol import Doing, Size, Tried
+from tfmem.structs import replace
 from tfmem.text import error_line
 from tfmem.worker import uncomputed
 from tfmem.worker.backends import part_of
@@ -47,7 +47,7 @@ def serve_trials(session: Session, channel: Channel) -> None:
 
 
 def _sized(workload: Workload, size: Size) -> Workload:
-    return msgspec.structs.replace(workload, batch_size=size.batch, seq_length=size.length)
+    return replace(workload, batch_size=size.batch, seq_length=size.length)
 
 
 class _AnySize:

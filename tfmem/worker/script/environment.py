@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tfmem.capture.store import LOG_FILE
+from tfmem.capture.layout import LOG_FILE
 from tfmem.job.protocol import LOG_SETTINGS
 from tfmem.simulator.environment import with_needed_xla_flags
 from tfmem.worker.patches import after_import

@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from tfmem.capture.scripts import Growth, ScriptFacts
+from tfmem.structs import replace
 from tfmem.units import KIB, MIB
 from tfmem.worker.events import Watcher
 

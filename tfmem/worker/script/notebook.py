@@ -14,7 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import SList
 from traitlets.config import Config
 
-from tfmem.job.notebooks import code_cells
+from tfmem.job.source import CodeCell
 from tfmem.worker.script.probes import Rewriter
 
 _INSTALLERS = r"pip[\d.]*|pipx|uv|poetry|conda|mamba|micromamba|apt|apt-get|yum|dnf|apk|brew|npm"
@@ -73,10 +73,14 @@ class _Shell(InteractiveShell):
 
 
 def run_notebook(
-    path: Path, main: ModuleType, skipped: list[str] | None, with_probes: bool
+    path: Path,
+    cells: tuple[CodeCell, ...],
+    main: ModuleType,
+    skipped: list[str] | None,
+    with_probes: bool,
 ) -> None:
     """Runs it in its own folder, as Jupyter does. Cells are numbered among the code cells."""
-    cells, hook = code_cells(path), sys.excepthook
+    hook = sys.excepthook
     os.chdir(path.absolute().parent)
     sys.path.insert(0, str(Path.cwd()))
     config = Config({"HistoryManager": {"enabled": False}})
@@ -87,7 +91,7 @@ def run_notebook(
     shell.skipped, shell.own_profile = skipped, profile
     shell.input_transformer_manager.cleanup_transforms.remove(leading_empty_lines)
     for number, cell in enumerate(cells, 1):
-        if cell.is_tagged("skip-execution"):
+        if "skip-execution" in cell.tags:
             continue
         shell.compile.name, text = f"{path.name}, cell {number}", _TIMING.sub(r"\1", cell.text)
         shell.ast_transformers[:] = [Rewriter(shell.compile.name)] if with_probes else []
@@ -95,5 +99,5 @@ def run_notebook(
         result = shell.run_cell(text.lstrip() if text.lstrip().startswith("%%") else text)
         sys.excepthook = hook
         error = result.error_before_exec or result.error_in_exec
-        if error and not (isinstance(error, Exception) and cell.is_tagged("raises-exception")):
+        if error and not (isinstance(error, Exception) and "raises-exception" in cell.tags):
             raise error

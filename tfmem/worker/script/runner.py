@@ -20,19 +20,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.scripts import Ending, ScriptError, ScriptFacts
-from tfmem.capture.store import LOG_FILE
 from tfmem.errors import TfmemError
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing, Job, Measurement, Unmeasured
 from tfmem.job.source import Script
-from tfmem.text import error_line, first_line, without_ansi
+from tfmem.text import error_line, first_line
 from tfmem.worker import error_boundary
 from tfmem.worker.error_boundary import Abandoned, Call, EnoughSteps, guarded, hooked, refusal_for
 from tfmem.worker.script import environment, probes, remote_writes
 from tfmem.worker.stack import is_users_file, name_of_line
 
 _SECONDS_FOR_THREADS = 10  # of a script that tfmem has stopped, which may never end by themselves
+_BOLD = re.compile(r"\x1b\[[0-9;]*m")  # as Keras sets a part of its errors
 
 Finish = Callable[[BaseException | None], Measurement | Unmeasured]
 
@@ -98,7 +99,7 @@ class ScriptRunner:
             from tfmem.worker.script.notebook import run_notebook
 
             skipped = self.facts.skipped_lines if self._simulated else None
-            run_notebook(Path(name), main, skipped, self._shortens)
+            run_notebook(Path(name), self._script.cells, main, skipped, self._shortens)
         elif self._script.is_module:
             sys.path.insert(0, str(Path.cwd()))
             runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # as `python -m` does
@@ -176,8 +177,10 @@ def _quoted(error: BaseException) -> ScriptError:
     kind, words = type(error).__name__, "(its message cannot be read)"
     with contextlib.suppress(Exception):  # as its __str__ is the script's code
         # Keras puts a line for each enclosing layer above what went wrong.
-        words = re.sub("Exception encountered when calling .*", "", without_ansi(error_line(error)))
-        words = words or first_line(without_ansi(str(error)).partition("\n")[2])
+        words = re.sub(
+            "Exception encountered when calling .*", "", _BOLD.sub("", error_line(error))
+        )
+        words = words or first_line(_BOLD.sub("", str(error)).partition("\n")[2])
     text = f"{kind}: {words.removeprefix(f'{kind}: ')}" if words else kind
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from tfmem.analysis.growth import find_growth
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import SAMPLES_FILE, Leak, Sample, ScriptFacts
+from tfmem.structs import encode, replace
 from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.session import Session
 
@@ -54,7 +54,7 @@ class Sampler:
         self._session, self._file = session, (folder / SAMPLES_FILE).open("ab", buffering=0)
         self._file.truncate(0)  # of another backend's, which may still add to it
         _note_settings(session, facts)
-        self._file.write(msgspec.json.encode(_outline(session, facts)) + b"\n")
+        self._file.write(encode(_outline(session, facts)) + b"\n")
         self._stride, self._first_step = 1, 0
         self._first_epoch_end: int | None = None
         self._culprits: dict[str, str | None] = {}
@@ -63,7 +63,7 @@ class Sampler:
     def begin_phase(self) -> None:
         """Looks for growth afresh, as a new model or loop is a jump and not a leak."""
         for leak in self._growth():
-            found = msgspec.structs.replace(leak, piling_up=self._culprits.get(leak.where))
+            found = replace(leak, piling_up=self._culprits.get(leak.where))
             self._leaks.setdefault(leak.where, found)
         self._first_step = self.samples[-1].step if self.samples else 0
 
@@ -80,7 +80,7 @@ class Sampler:
         if step % self._stride:
             return
         self.samples.append(read())
-        self._file.write(msgspec.json.encode(self.samples[-1]) + b"\n")
+        self._file.write(encode(self.samples[-1]) + b"\n")
         if len(self.samples) == _MOST_SAMPLES:
             self._stride *= 2
             self.samples = [each for each in self.samples if each.step % self._stride == 0]

@@ -1,0 +1,7 @@
+"""The names of the files in a capture's folder."""
+
+CAPTURE_FILE = "capture.json"
+PROFILE_FOLDER = "profile"
+NOTES_FILE = "notes.json"
+LOG_FILE = "worker.log"
+PAGE_FILE = "report.html"

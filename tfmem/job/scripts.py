@@ -1,0 +1,55 @@
+"""Turning a script into a checked job, and what to suggest when it cannot import something."""
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+from tfmem.capture.scripts import ScriptError
+from tfmem.capture.workload import Workload
+from tfmem.errors import UsageError
+from tfmem.job.environments import installed, other_environment, pip_install
+from tfmem.job.notebooks import code_cells
+from tfmem.job.protocol import Job
+from tfmem.job.source import Script
+from tfmem.job.target import Target
+from tfmem.job.versions import require_jax, require_tensorflow, tensorflow_in
+from tfmem.structs import replace
+
+_HEAD_OF_A_SCRIPT = 2**20
+
+
+def job_of_script(script: Script, target: Target) -> Job:
+    python, backend = target.python, _likely_backend(script, target.python)
+    if script.changes.backend == "jax" or (python and backend == "jax"):
+        require_jax(python)
+    elif backend == "tensorflow":
+        require_tensorflow(python)
+    if script.is_notebook:
+        script = replace(script, cells=code_cells(Path(script.command[0])))
+        if python and not installed("ipython", python):
+            raise UsageError(f"A notebook needs IPython. Run: {pip_install(python, 'ipython')}")
+    workload = Workload(model=script.command[0], backend=backend)
+    return Job(workload=workload, source=script, target=target, purpose="script")
+
+
+def _likely_backend(script: Script, python: str | None) -> str:
+    """A guess, for choosing a device before the script runs."""
+    if script.changes.backend:
+        return script.changes.backend
+    chooses = re.compile(rb"KERAS_BACKEND[^#\n]{1,12}jax|(?:import|from) jax\b")
+    with contextlib.suppress(OSError), Path(script.command[0]).open("rb") as file:
+        if chooses.search(file.read(_HEAD_OF_A_SCRIPT)):
+            return "jax"
+    has_only_jax = python and installed("jax", python) and not tensorflow_in(python)
+    return "jax" if has_only_jax or os.environ.get("KERAS_BACKEND") == "jax" else "tensorflow"
+
+
+def advice_on_imports(job: Job, error: ScriptError | None) -> str:
+    """A sentence with a leading space, if an import failed and another environment is at hand."""
+    if not (error and error.text.startswith(("ModuleNotFoundError", "ImportError"))):
+        return ""
+    other = other_environment(job.target.python, [Path(job.workload.model).parent, Path()])
+    flag = shlex.quote(f"--python={other}")
+    return f" To measure it in the other environment that is here, add {flag}." if other else ""
