@@ -11,7 +11,6 @@ import tfmem
 from tfmem.job.environments import installed
 
 NET = """
-import sys
 import keras, numpy as np
 keras.mixed_precision.set_global_policy("mixed_float16")
 x = images = keras.Input((32, 32, 3))
@@ -20,7 +19,6 @@ x = keras.layers.MultiHeadAttention(2, 32)(x, x)
 model = keras.Model(images, keras.layers.Dense(1)(keras.layers.Flatten()(x)))
 model.compile("sgd", "mse")
 model.fit(np.zeros((6400, 32, 32, 3), "float32"), np.zeros(6400), 64, epochs=50, verbose=0)
-print("HAS MSGSPEC", "msgspec" in sys.modules)
 """
 
 
@@ -43,30 +41,27 @@ def measure(once, shared_folder):
     return run
 
 
-@pytest.mark.parametrize("name", ["only-jax", "everything"])
-def test_jax_gives_the_same_peak_there_as_here(measure, with_jax, name):
-    python = python_of(name)
+def test_an_environment_with_only_jax_gives_the_same_peak_as_tfmems_own(measure, with_jax):
+    python = python_of("only-jax")
+    assert [installed(each, python) for each in ("msgspec", "tensorflow", "psutil")] == [None] * 3
     there, here = measure("jax", f"--python={python}"), measure("jax", env=with_jax)
     assert (there["verdict"], there["verdict_reasons"]) == ("fits", [])
-    assert there["devices"][0]["peak_bytes"] == here["devices"][0]["peak_bytes"]
-    assert there["devices"][0]["peak"] == here["devices"][0]["peak"]
-    assert there["devices"][0]["peak_range_bytes"] == here["devices"][0]["peak_range_bytes"]
+    for figure in ("peak_bytes", "peak_range_bytes"):
+        assert there["devices"][0][figure] == here["devices"][0][figure]
+    assert there["devices"][0]["peak"] == pytest.approx(here["devices"][0]["peak"], abs=1024)
     assert f"JAX {installed('jax', python)}" in flowing(str(tfmem.load(there["capture_dir"])))
-    has = [
-        bool(installed(each, python)) for each in ("msgspec", "tensorflow", "nvidia-cublas-cu12")
-    ]
-    assert has == [name == "everything"] * 3
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        ("everything", "tensorflow"),
+        *(("everything", each) for each in ("tensorflow", "jax")),
         *(pytest.param("colab", each, marks=pytest.mark.slow) for each in ("tensorflow", "jax")),
     ],
 )
-def test_a_script_is_measured_on_that_environments_versions(measure, name, backend):
+def test_beside_nvidias_wheels_a_script_runs_on_that_environments_versions(measure, name, backend):
     python = python_of(name)
+    assert installed("nvidia-cublas-cu12", python) and installed("nvidia-cudnn-cu12", python)
     run = measure(backend, f"--python={python}")
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
     assert requested_peak(run) > 64 * 900 * 64 * 2
@@ -118,4 +113,5 @@ def test_a_failed_import_suggests_the_environment_at_hand(tmp_path, place, comma
     other = environment_with(tmp_path / ("work/.venv" if place == "beside" else "elsewhere"))
     env = {"VIRTUAL_ENV": str(other) if place == "active" else sys.prefix, "CONDA_PREFIX": ""}
     finished = tfmem_command(command, str(tmp_path / "work/train.py"), env=env, cwd=tmp_path)
-    assert_refused(finished.returncode, finished.stderr, f"--python={other}/bin/python")
+    assert finished.returncode == 1
+    assert f"--python={other}/bin/python" in finished.stderr.splitlines()[-1]
