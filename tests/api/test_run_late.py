@@ -125,6 +125,26 @@ for index in range(1000):
     assert cost in run["verdict_reasons"][0]["text"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "then"),
+    [("size", "size = (1, 200)[index // 1500]"), ("1 + 199 * (index // 1500)", "pass")],
+)
+def test_data_with_no_length_is_made_as_it_would_be_at_its_end(run_source, rows, then):
+    source = f"""{TRAINING}
+import numpy as np
+def batches():
+    for _ in range(1600): yield np.ones({rows})
+size, index = 1, 0
+for batch in batches():
+    step(len(batch))
+    index += 1
+    {then}
+"""
+    [run] = json_of(run_source(source))["runs"]
+    assert (run["verdict"], run["script"]["steps"] < 400) == ("fits", True)
+    assert requested_peak(run) > 200 * MIB
+
+
 def test_a_failed_prediction_is_not_made_good_by_a_training_step(run_source):
     source = f"""{TRAINING}
 sample = tf.function(lambda rows: tf.tile(weight, [rows, 1]))

@@ -69,6 +69,11 @@ def measure_script(
         ):
             again = replace(job.source, kept_batches=rebatched)  # only the last `batch` is varied
             capture, job = _run_afresh(replace(job, source=again), launcher)
+        assert capture.script and isinstance(job.source, Script)
+        if capture.script.lengths and capture.outcome == "ok":
+            progress.note("Running it again, now that the length of its data is known.")
+            again = replace(job.source, lengths=capture.script.lengths)
+            capture, job = _run_afresh(replace(job, source=again), launcher)
         if _growth_may_be_to_blame(capture, job):
             progress.note("It may fit the greedy pool, which is what it would get. Trying that.")
             greedy = replace(job.target, memory_policy="greedy")

@@ -177,6 +177,8 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     caches_data: bool = False  # with tf.data
     calls_at_once: int = 1  # of Keras's, in as many threads
     error: ScriptError | None = None
+    # Of loops whose data turned out to end where a jump had taken it, by place.
+    lengths: dict[str, int] = field(default_factory=dict)
     lost_steps: int | None = None  # to the failures that it caught, where that was followed
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfmem.structs import Struct
+from tfmem.structs import Struct, field
 
 
 class _Source(Struct, frozen=True, tag=True):
@@ -100,6 +100,7 @@ class Script(_Source, frozen=True, kw_only=True):
     timeout: float | None = None  # on a simulated card, where loops get a share of it
     changes: Changes = Changes()
     kept_batches: tuple[str, ...] = ()  # the places at which a data set's `batch` is not varied
+    lengths: dict[str, int] = field(default_factory=dict)  # of loops' data, from an earlier run
     cells: tuple[CodeCell, ...] = ()  # of a notebook
     runs_users_code, cacheable = True, False
 

@@ -84,7 +84,10 @@ class ScriptTrials:
                 if slot.worker.job.forks and measured and _reset(slot):
                     stack.pop_all()
                     self._idle.append(slot)
-            return trial, measured
+        lengths = measured and measured.script and measured.script.lengths
+        if lengths and trial.holds and not script.lengths:
+            return self.run(replace(job, source=replace(script, lengths=lengths)), batch, unbounded)
+        return trial, measured
 
     def _take_slot(self) -> _Slot:
         try:

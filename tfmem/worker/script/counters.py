@@ -27,12 +27,21 @@ class Counters:
         self._state, self._rates = state, rates
         self._readings, self._times = deque[Reading](maxlen=3), deque[float](maxlen=3)
         self._noise: set[Path] | None = None  # the numbers that change all the time, and unsteadily
+        self._still: Reading | None = None  # the numbers that stood still at first
+        self._has_stirred = False  # one of those
         self._padded: list[tuple[Path, float, int]] = []  # each with its length, and by how much
         self.seconds_an_iteration = math.inf
 
     def read(self) -> None:
         self._readings.append({path: number for path, number, _ in self._state.numbers()})
         self._times.append(time.monotonic())
+        now, still = self._readings[-1], self._still or {}
+        self._has_stirred |= any(now.get(path, value) != value for path, value in still.items())
+
+    def may_steer(self, names: set[str]) -> bool:
+        """Whether code with these names in it may act otherwise as the counters move on."""
+        self.read()
+        return self._has_stirred or any(path[-2] in names for path in self._rates)
 
     def just_changed(self) -> Reading:
         """The whole numbers, other than counters, that changed between the last two readings."""
@@ -57,6 +66,8 @@ class Counters:
             if rate := _rate(first[path], middle[path], last[path], half, known.get(path)):
                 self._rates[path] = rate
         if self._noise is None:
+            numbers = (path for path in last if path[-1] in ("number", "variable"))
+            self._still = {p: last[p] for p in numbers if first.get(p) == middle.get(p) == last[p]}
             self._noise = {path for path in self.just_changed() if first.get(path) != middle[path]}
 
     @property

@@ -248,6 +248,17 @@ class Feed:
         return False
 
     @property
+    def names(self) -> set[str]:
+        """Those that the code of its generators reads from outside."""
+        codes = (getattr(each, "gi_code", None) for each in _sources(self.iterator))
+        return {
+            name
+            for code in filter(None, codes)
+            for name in (*code.co_names, *code.co_freevars, *code.co_consts)
+            if isinstance(name, str)
+        }
+
+    @property
     def doubt(self) -> int | None:
         """How many items were seen, if a larger one may lie among the rest."""
         may_vary = self.can_vary or self.seen.varies

@@ -79,6 +79,8 @@ class Pass:
         self._lowest = self._host = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
         self._latest_end, self._is_losing = math.inf, False
+        self._overshot: Feed | None = None  # whose end was found only by a jump
+        self._has_grown = False  # its batches, since the first jump
         self._to_carry: tuple[Growth, float] | None = None
         self._is_disturbed, self._rises, self._signs = False, Rises(), (0, 0)
         self._since, self._work = time.monotonic(), shortening.new_work
@@ -108,6 +110,10 @@ class Pass:
         self._shortening.count_lost_steps()
         if self._to_carry:
             self._follow_growth()
+        # Such a feed's last batches were made before the counters had come to them.
+        feed, counters, self._overshot = self._overshot, self._counters, None
+        if feed and counters and (self._has_grown or counters.may_steer(feed.names)):
+            self._shortening.found_end_late(self.phase.where or "", int(feed.length or 0))
         self.memory.spent += time.monotonic() - self._since
         self.memory.work = self._shortening.new_work
         for feed in self._all_feeds():
@@ -163,6 +169,7 @@ class Pass:
         signs = shortening.changes, sum(each.records for each in memory.seen.values())
         is_warming_up = self._ran == 1 or (self._ran <= _WARM_UP and self._half > 1)
         self._is_disturbed |= signs != self._signs and not is_warming_up
+        self._has_grown |= bool(self._jumps) and signs[1] != self._signs[1]
         self._signs, self._is_losing = signs, shortening.count_lost_steps()
         self._follow_growth()
 
@@ -355,5 +362,7 @@ class Pass:
             for feed, each in sorted(takes.items(), key=lambda pair: pair[0].only_counts):
                 if each > 0 < count:
                     seconds = feed.seconds_to_look(most, is_needed_whole)
+                    was_endless = feed.length is None and not feed.is_fixed
                     count = feed.skip(count * each, seconds, shortening.untraced) // each
+                    self._overshot = feed if was_endless and feed.length else self._overshot
         return count

@@ -1,5 +1,6 @@
 """Getting through a whole script on the simulated card, and saying what had to be left out."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -22,7 +23,7 @@ from tfmem.worker.script import decisions, results, sites
 from tfmem.worker.script.batches import Untraced
 from tfmem.worker.script.conditions import Condition
 from tfmem.worker.script.counters import Counters
-from tfmem.worker.script.feeds import Feed
+from tfmem.worker.script.feeds import Feed, Seen
 from tfmem.worker.script.growth import Ledger
 from tfmem.worker.script.loops import Memory, Pass
 from tfmem.worker.script.phases import Phases, place_of_call, place_of_loop
@@ -70,7 +71,8 @@ class Shortening:
         self.has_pipeline_failed = False  # the script's own, inside the step that is under way
         self.not_reached: dict[str, None] = {}
         self._conditions: dict[Condition, None] = {}
-        self._memories, self._thread = defaultdict[object, Memory](Memory), _Thread()
+        self._memories, self._thread = dict[object, Memory](), _Thread()
+        self._lengths = script.lengths
         self.open_own_loop = guarded(self._open_own_loop, "loop")
         self.feed_for = guarded(self._feed_for, "next")
         self.decide = guarded(self._decide, "condition")
@@ -121,6 +123,9 @@ class Shortening:
     def open(
         self, key: object, phase: ScriptPhase, state: State | None, site: object = None
     ) -> Pass:
+        if key not in self._memories:
+            seen = functools.partial(Seen, length=self._lengths.get(phase.where or ""))
+            self._memories[key] = Memory(seen=defaultdict(seen))
         memory = self._memories[key]
         loop = Pass(self, memory, Counters(state, memory.rates) if state else None, phase, site)
         for outer in self._thread.passes:
@@ -143,6 +148,11 @@ class Shortening:
         self._thread.passes = [each for each in self._thread.passes if each is not loop]
         self._thread.feeds = self._thread.feeds if self._thread.passes else {}
         self.limit.renew()
+
+    def found_end_late(self, where: str, length: int) -> None:
+        """Notes the length of a loop's data, with which another run can shorten it rightly."""
+        self.facts.lengths.setdefault(where, length)
+        self.not_reached[f"the last batches of the loop at {where}"] = None
 
     def is_outermost(self, loop: Pass) -> bool:
         return self._thread.passes[:1] == [loop]
