@@ -13,6 +13,7 @@
 
 enum { HEURISTICS = 4, VARIANT_PACK = 16 };
 enum { HEURISTIC_RESULTS = 202, CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303, PLAN_CONFIG = 401 };
+enum { PLAN_AS_TEXT = 405, PLAN_TEXT_SIZE = 24 };
 enum { CONFIG_SHARED_MEMORY = 304, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301 };
 
 typedef struct descriptor {
@@ -81,6 +82,8 @@ EXPORT int cudnnBackendSetAttribute(descriptor *kept, int attribute, int kind, i
         return OK;
     if (kind == DESCRIPTOR)
         inherit(kept, *(descriptor *const *)values);
+    if (attribute == PLAN_AS_TEXT && count == PLAN_TEXT_SIZE)
+        kept->attention.workspace = strtoull(values, NULL, 10);
     note_for_attention(&kept->attention, attribute, count, values);
     char *longer;
     size_t length;
@@ -124,6 +127,12 @@ EXPORT int cudnnBackendGetAttribute(descriptor *kept, int attribute, int kind UN
         is_number = false;
         if (has_room)
             *(int32_t *)values = 0;
+        break;
+    case PLAN_AS_TEXT: /* XLA saves a plan as it compiles, and needs its workspace back */
+        is_number = false;
+        found = PLAN_TEXT_SIZE;
+        if (has_room)
+            snprintf(values, (size_t)wanted, "%*zu", PLAN_TEXT_SIZE - 1, kept->attention.workspace);
         break;
     case ENGINE_COUNT:
         number = 1;
