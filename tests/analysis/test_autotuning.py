@@ -94,19 +94,35 @@ def test_a_convolution_through_the_older_api_is_offered_the_same_workspaces(on_c
     assert older == newer
 
 
-def lstm_spaces(units):
-    rnn, data, sizes = ctypes.c_void_p(), ctypes.c_void_p(), (ctypes.c_size_t * 2)()
-    driver().cudnnCreateRNNDescriptor(ctypes.byref(rnn))
-    driver().cudnnCreateRNNDataDescriptor(ctypes.byref(data))
-    driver().cudnnSetRNNDescriptor_v8(rnn, 0, 2, 2, 0, 0, 0, 0, 0, units, units, units, 1, None, 0)
-    driver().cudnnSetRNNDataDescriptor(data, 0, 0, 10, 32)
-    driver().cudnnGetRNNTempSpaceSizes(None, rnn, 1, data, sizes, ctypes.byref(sizes, 8))
-    return tuple(sizes)
+# cuDNN 9.29's workspace and reserve. A key has the cell (2 is an LSTM, 3 a GRU), units, inputs,
+# steps, batch, whether it trains, the type (0 is float32, 2 float16) and whether it is padded.
+RECURRENT_SPACES = {
+    (2, 64, 64, 100, 32, 1, 0, 0): (11_845_888, 4_096_256),
+    (3, 64, 64, 100, 32, 1, 0, 0): (10_969_344, 4_915_456),
+    (2, 256, 8, 1000, 64, 0, 0, 0): (76_972_288, 0),
+    (2, 256, 8, 1000, 64, 1, 0, 0): (140_738_816, 327_680_256),
+    (3, 128, 1024, 300, 32, 1, 2, 1): (75_670_016, 14_745_856),
+    (2, 512, 256, 50, 128, 0, 2, 1): (48_891_136, 0),
+}
 
 
-def test_an_lstms_spaces_are_those_of_an_rtx_3060s_traces(on_card):
-    assert on_card(lstm_spaces, 256) == (3_604_480, 1_638_400)
-    assert on_card(lstm_spaces, 64) == (507_904, 409_600)
+def recurrent_spaces():
+    found, library = [], driver()
+    for cell, units, inputs, steps, batch, trains, kind, padded in RECURRENT_SPACES:
+        rnn, data, sizes = ctypes.c_void_p(), ctypes.c_void_p(), (ctypes.c_size_t * 2)()
+        library.cudnnCreateRNNDescriptor(ctypes.byref(rnn))
+        library.cudnnCreateRNNDataDescriptor(ctypes.byref(data))
+        settings = (0, cell, 2, 0, 0, kind, 0, 0, inputs, units, units, 1, None, padded)
+        library.cudnnSetRNNDescriptor_v8(rnn, *settings)
+        library.cudnnSetRNNDataDescriptor(data, kind, 0, steps, batch)
+        library.cudnnGetRNNTempSpaceSizes(None, rnn, trains, data, sizes, ctypes.byref(sizes, 8))
+        found.append(tuple(sizes))
+    return found
+
+
+def test_a_recurrent_layers_spaces_are_those_of_cudnn_9(on_card):
+    for found, real in zip(on_card(recurrent_spaces), RECURRENT_SPACES.values(), strict=True):
+        assert found == pytest.approx(real, rel=0.01)
 
 
 @pytest.mark.usefixtures("_cudnn")

@@ -65,6 +65,7 @@ def simulated_range(
     need = max([peak, *(each.must_fit for each in reaches)])
     highest = max([need, *(each.in_trials for each in reaches)])
     highest += 0 if ordered else int(peak * OP_ORDER)
+    highest += engines.recurrent_workspace  # as a layer's two directions may run at once
     is_known = all(each.workspaces for each in own)
     return PeakRange(
         low=peak,

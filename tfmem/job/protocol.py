@@ -137,6 +137,7 @@ class Engines(Struct, kw_only=True):
     convolutions: list[Convolution] = field(default_factory=list)
     cudnn_version: str | None = None  # that was asked
     why_unknown: str | None = None
+    recurrent_workspace: int = 0  # the largest of an LSTM or a GRU
 
 
 class Measurement(Struct, kw_only=True, tag=True):

@@ -52,6 +52,7 @@ class ConvolutionWatcher:
         ]
         found = sorted(found, key=lambda pair: -pair[1].result_bytes)[:_MOST_ASKED]
         engines = Engines(convolutions=[each for _, each in found])
+        engines.recurrent_workspace = driver().tfmemRecurrentWorkspace()
         if not found:
             return engines
         graphs = list(dict.fromkeys(graph for graph, _ in found))

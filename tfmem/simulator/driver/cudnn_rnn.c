@@ -1,14 +1,14 @@
 /* libcudnn: recurrent layers. TensorFlow reads back what it set, and the weights' layout.
  *
- * The size of the weights is exact. The rest is assumed, as NVIDIA's cuDNN tells it only beside a
- * card. Kept between the forward and backward passes: every gate and the cell, at each position.
- * The workspace: the matrices reordered, each position's gates, and one step's gates and states.
+ * The size of the weights is exact. The rest follows the sizes that cuDNN 9.29 works out for one
+ * direction of one layer before it asks for a card, which is all that Keras gives it at once.
  */
 #include <string.h>
 
 #include "cudnn.h"
 
-enum { LSTM = 2, GRU = 3, HALF = 2, BFLOAT16 = 9, TRAINING = 1 };
+enum { LSTM = 2, GRU = 3, HALF = 2, BFLOAT16 = 9, TRAINING = 1, PADDED = 1 };
+enum { STEPS_AT_ONCE = 256, FIXED_WORKSPACE = 8 * MIB };
 
 typedef struct {
     int algorithm, cell, bias, bidirectional, input_mode, type, precision, math;
@@ -123,19 +123,39 @@ EXPORT int cudnnGetRNNWeightParams(void *handle UNUSED, network *rnn, int layer,
     return OK;
 }
 
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+/* Of one direction of one layer, beside its matrices. Padded data is copied, once for each pass. */
+static size_t working_elements(const network *rnn, sequences data, bool trains)
+{
+    size_t batch = (size_t)data.batch, positions = (size_t)data.steps * batch;
+    size_t hidden = (size_t)rnn->hidden, inputs = (size_t)rnn->inputs, gated = gates(rnn) * hidden;
+    size_t at_once = (size_t)(data.steps < STEPS_AT_ONCE ? data.steps : STEPS_AT_ONCE);
+    size_t copy = rnn->flags & PADDED ? positions * (inputs + hidden) : 0;
+    size_t cells = rnn->cell == LSTM ? 2 : 0, states = copy ? 2 * cells + 2 : cells;
+    size_t forward = at_once * batch * gated + batch * (gated + states * hidden) + copy;
+    size_t backward = positions * (larger(inputs, hidden) + hidden) + 3 * batch * hidden + 2 * copy;
+    return larger(forward, trains ? backward : 0);
+}
+
+static _Atomic size_t largest_workspace;
+
+/* tfmem's own entry point. */
+EXPORT size_t tfmemRecurrentWorkspace(void) { return largest_workspace; }
+
 EXPORT int cudnnGetRNNTempSpaceSizes(void *handle UNUSED, network *rnn, int mode, sequences *data,
                                      size_t *workspace, size_t *reserve)
 {
-    size_t positions = (size_t)data->steps * (size_t)data->batch;
-    size_t states = (size_t)(rnn->layers * directions(rnn) * (gates(rnn) + 1) * rnn->hidden);
     size_t stacked = (size_t)(rnn->layers * directions(rnn)), units = stacked * (size_t)rnn->hidden;
-    size_t gated = units * (size_t)gates(rnn);
-    size_t matrices = elements_before(rnn, (int)stacked, 0) - 2 * gated;
-    size_t step = (size_t)data->batch * (gated + 2 * units);
+    size_t matrices = elements_before(rnn, (int)stacked, 0) - 2 * units * (size_t)gates(rnn);
+    size_t working = stacked * working_elements(rnn, *data, mode == TRAINING);
+    size_t kept = mode != TRAINING ? 0 : rnn->cell == LSTM ? 5 : rnn->cell == GRU ? 6 : 1;
+    size_t size = assumed(CUDNN_RNN, FIXED_WORKSPACE + (matrices + working) * width(rnn));
+    largest_workspace = larger(largest_workspace, size);
     if (workspace)
-        *workspace = assumed(CUDNN_RNN, (matrices + positions * gated + step) * width(rnn));
+        *workspace = size;
     if (reserve)
-        *reserve = mode == TRAINING ? positions * states * width(rnn) : 0;
+        *reserve = (size_t)data->steps * (size_t)data->batch * units * kept * width(rnn);
     return OK;
 }
 
