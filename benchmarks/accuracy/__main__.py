@@ -2,8 +2,9 @@
                                      [--resume=FOLDER] [section ...]
 
 Writes docs/accuracy.md. Run it from the top of the repository, with the extra [cudnn].
-All of it takes about an hour on two cores. The sections are peaks, published, arithmetic, scripts
-and orders.
+All of it takes about an hour on two cores. The sections are outside, peaks, published,
+arithmetic, scripts and orders. The environments are 2.20 and 2.21, for those versions of TensorFlow,
+colab (see .ci/versions) and jax.
 """
 
 import argparse
@@ -11,14 +12,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accuracy import arithmetic, published, readings, scripts
+from benchmarks.accuracy import arithmetic, outside, published, readings, scripts
 from benchmarks.accuracy.page import SECTIONS, write_page
 from benchmarks.accuracy.runs import Runs
 
 
 def measure(section: str, runs: Runs, arguments: argparse.Namespace) -> dict[str, Any]:
+    pythons = dict(each.split("=", 1) for each in arguments.python)
+    if section == "outside":
+        return {"outside": outside.measure(runs, pythons)}
     if section == "peaks":
-        peaks = readings.start(runs, dict(each.split("=", 1) for each in arguments.python))
+        peaks = readings.start(runs, pythons)
         workspaces = readings.score_workspaces(runs.workspaces().result()["rows"])
         readings.score(peaks)
         return {"peaks": peaks, "workspaces": workspaces}
@@ -42,7 +46,7 @@ def main() -> None:
     parser.add_argument("--accelerate_python", help="a Python with accelerate, torch, transformers")
     parser.add_argument("--resume", help="keeps each result here, and reuses those it finds")
     parser.add_argument(
-        "--python", action="append", default=[], help="a TensorFlow, and a Python with it and tfmem"
+        "--python", action="append", default=[], help="the name of an environment, and its Python"
     )
     parser.add_argument("sections", nargs="*", help="the others are kept as they are")
     arguments = parser.parse_args()

@@ -13,6 +13,7 @@ from tfmem.text import join_words
 
 # Each with how its headings start.
 SECTIONS = {
+    "outside": "Readings that tfmem was not built on",
     "peaks": "Peaks on physical GPUs",
     "published": "Real GPUs that ran",
     "arithmetic": "Real arithmetic",

@@ -29,12 +29,22 @@ def score(rows: list[dict[str, Any]]) -> None:
         if row["printed"]:  # the peak of one part of the script, which has no XLA or cuDNN
             low = int(re.findall(rf"RESULT {row['printed']} (\d+)", found["output"])[0])
             high = low * (1 + OP_ORDER)
-        real = int(row["bytes"])
-        row |= {"real": real / MIB, "low": low / MIB, "high": high / MIB}
+        row |= against(int(row["bytes"]), low, high)
         row["replayed_on"] = found["versions"]["tensorflow"].rpartition(".")[0]
-        row["outside"] = min(max(real, low), high) / real - 1
-        row["hit"] = low * (1 - TOLERANCE) <= real <= high * (1 + TOLERANCE)
-        row["top"], row["width"], row["bottom"] = high / real, high / low - 1, low / real - 1
+
+
+def against(real: int, low: float, high: float) -> dict[str, Any]:
+    """How a range stands to a reading, with sizes in MiB."""
+    return {
+        "real": real / MIB,
+        "low": low / MIB,
+        "high": high / MIB,
+        "outside": min(max(real, low), high) / real - 1,
+        "hit": low * (1 - TOLERANCE) <= real <= high * (1 + TOLERANCE),
+        "top": high / real,
+        "width": high / low - 1,
+        "bottom": low / real - 1,
+    }
 
 
 def score_workspaces(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -85,7 +85,8 @@ def _script(
 
 def _replay(line: str, scratch: str, flags: str, python: str | None) -> dict[str, Any]:
     name, *arguments = line.split()
-    command = [python or sys.executable, "-m", "tfmem.run", "--json", *flags.split()]
+    command = [sys.executable, "-m", "tfmem.run", "--json", *flags.split()]
+    command += [f"--python={python}"] if python else []
     command += [str(Path(__file__).with_name("replays") / name), *arguments]
     ran = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True)
     [run] = json.loads(ran.stdout)["runs"]
