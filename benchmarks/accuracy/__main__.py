@@ -3,8 +3,8 @@
 
 Writes docs/accuracy.md. Run it from the top of the repository, with the extra [cudnn].
 All of it takes about an hour on two cores. The sections are outside, peaks, published,
-arithmetic, scripts and orders. The environments are 2.20 and 2.21, for those versions of TensorFlow,
-colab (see .ci/versions) and jax.
+arithmetic, scripts and orders. The environments are 2.20 and 2.21, for those versions of
+TensorFlow, colab (see .ci/versions) and jax.
 """
 
 import argparse
