@@ -4,7 +4,7 @@ Scores `tfmem run` on generated scripts, and prints the table of docs/verdict.md
 top of the repository, with the extra [jax]. The folder keeps each script, its run and the oracle's
 run, which is used again. Numbers pick single scripts. It exits 1 if any answer is wrong, or any
 script could not be judged. A low timeout makes loops jump where they would have run on.
-Twenty scripts take about ten minutes on two cores.
+A hundred scripts take about half an hour on two cores.
 """
 
 import argparse
@@ -32,8 +32,10 @@ def _line(each: Comparison) -> str:
 def _table(comparisons: list[Comparison]) -> str:
     rows = [("Scripts", "Count", *(name.capitalize() for name in _RESULTS))]
     rows.append(("---", *["--:"] * (len(_RESULTS) + 1)))
+    fitting = [each for each in comparisons if each.truly_fits]
     for name, group in {
-        "That fit": [each for each in comparisons if each.truly_fits],
+        "That fit": [each for each in fitting if not each.script.rests_on_values],
+        "That fit, on the CPU": [each for each in fitting if each.script.rests_on_values],
         "That do not": [each for each in comparisons if not each.truly_fits],
     }.items():
         counts = Counter(each.result for each in group)

@@ -127,6 +127,8 @@ class _Writer:
         step = [] if self._is_fit else ["logs = train(x, y)"]
         if step and not self._data.stretches:
             step.insert(0, "x = np.tile(x, (1, run.scale, 1))")
+        if self._script.backend == "jax" and counter is parts.OPTIMIZERS_COUNT and self._is_fit:
+            step = ["self.model  # without which JAX's variables have no values during fit"]
         return _with_body(loop.code.replace("DATA", data), [*step, *body, counter.tick])
 
     def _fill(self, code: str, **more: object) -> str:

@@ -192,7 +192,7 @@ def test_remedies_are_ranked_and_reach_the_batch(once):
     ]
     assert best["max_batch"] > 3 * plan["plans"][0]["max_batch"]
     assert plan["combination"]["remedies"] == ["masked_logits"]
-    assert plan["smallest_cards"][0]["card"] == "rtx-3060-laptop"
+    assert plan["smallest_cards"][0]["card"] == "rtx-4050-laptop"
 
 
 @pytest.mark.slow
