@@ -69,7 +69,7 @@ def evidence_of(capture: Capture) -> Evidence:
         is_foreign=capture.is_foreign,
         card=device.name if device.kind == "simulated" else "",
         is_limited=bool(capture.memory_limit_bytes),
-        refused_constants=max(each.constant_bytes * each.refused_constants for each in devices),
+        refused_constants=max((d.constant_bytes or 0) * d.refused_constants for d in devices),
     )
 
 

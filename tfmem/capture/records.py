@@ -112,7 +112,7 @@ class Device(Struct, frozen=True, kw_only=True):
     steady_peak_bytes: int | None = None  # of the steps that compile and tune nothing
     lifetime_peak_bytes: int | None = None  # of a trace from elsewhere, since its process began
     most_held: dict[str, int] = field(default_factory=dict)  # in generation, by kind of tensor
-    constant_bytes: int = 0  # of XLA's, which lie outside the pool; counted on a simulated card
+    constant_bytes: int | None = None  # of XLA's, outside the pool; known on a simulated card
     refused_constants: bool = False  # some of those found no room
     needed: "Device | None" = None  # after an OOM: the same run, with no bound on the pool
 

@@ -110,7 +110,7 @@ class DeviceReading(Struct):
     others_bytes: int | None = None
     pool_bytes: int | None = None  # JAX tells these two. TensorFlow's are in its log and trace
     limit_bytes: int | None = None
-    constant_bytes: int = 0
+    constant_bytes: int | None = None
     refused_constants: bool = False
 
 

@@ -88,7 +88,7 @@ def _device(capture: Capture, device: Device) -> dict[str, Any]:
         "context_bytes": device.context_bytes,
         "context_assumed": device.kind == "simulated",
         "context_range_bytes": list(CONTEXT_RANGE_BYTES) if device.kind == "simulated" else None,
-        "constant_bytes": device.constant_bytes if device.kind == "simulated" else None,
+        "constant_bytes": device.constant_bytes,
         "pool_bytes": device.pool_bytes,
         "greedy_pool_bytes": device.greedy_pool_bytes,
         "peak_bytes": device.peak_bytes,

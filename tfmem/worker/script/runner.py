@@ -33,7 +33,8 @@ from tfmem.worker.script import environment, probes, remote_writes
 from tfmem.worker.stack import is_users_file, name_of_line
 
 _SECONDS_FOR_THREADS = 10  # of a script that tfmem has stopped, which may never end by themselves
-_BOLD = re.compile(r"\x1b\[[0-9;]*m")  # as Keras sets a part of its errors
+# As Keras sets a part of its errors. `without_ansi` needs a library that a worker may not have.
+_BOLD = re.compile(r"\x1b\[[0-9;]*m")
 
 Finish = Callable[[BaseException | None], Measurement | Unmeasured]
 
