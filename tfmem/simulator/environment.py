@@ -33,6 +33,12 @@ _LIBRARY_NAMES = (
     "libcusparse.so.12",
     "libnccl.so.2",
     "libnvidia-ml.so.1",
+    # Those that CUDA 13 has renamed.
+    "libcudart.so.13",
+    "libcublas.so.13",
+    "libcublasLt.so.13",
+    "libcufft.so.12",
+    "libcusolver.so.12",
 )
 
 # XLA asks ptxas for its version, and for the newest PTX it takes by giving it one too new.

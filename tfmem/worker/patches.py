@@ -121,7 +121,7 @@ TARGETS = {
     ],
     "start_jax": ["jax._src.xla_bridge:backends"],
     "find_jax_card": ["jax._src.hardware_utils:has_visible_nvidia_gpu"],
-    "load_cuda_wheels": ["jax_plugins.xla_cuda12:_load_nvidia_libraries"],
+    "load_cuda_wheels": [f"jax_plugins.xla_cuda{n}:_load_nvidia_libraries" for n in (12, 13)],
     "compile_jax": ["jax._src.compiler:backend_compile_and_load"],
     "start_jax_profiler": ["jax._src.profiler:start_trace", "jax.profiler:start_trace"],
     "stop_jax_profiler": ["jax._src.profiler:stop_trace", "jax.profiler:stop_trace"],

@@ -6,16 +6,11 @@
 
 /* Devices. TensorFlow lists them, and names each in its "Created device" line. */
 
-static void adapt_tensorflow(void)
-{
-    share_pool_tables();
-    name_unmodelled_calls();
-}
-
 EXPORT int cuInit(unsigned flags UNUSED)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, adapt_tensorflow);
+    pthread_once(&once, share_pool_tables);
+    name_unmodelled_calls(); /* each time, as each framework starts the driver for itself */
     return visible_count() ? OK : NO_DEVICE;
 }
 

@@ -1,6 +1,4 @@
 /* libcudart: what TensorFlow's own kernels and Eigen call. */
-#include <stdio.h>
-
 #include "simulator.h"
 
 /* Every kernel is registered when TensorFlow is imported. */
@@ -81,59 +79,6 @@ EXPORT int cudaSetDevice(int ordinal)
 EXPORT int cudaDeviceGetAttribute(int *value, int attribute, int ordinal)
 {
     *value = device_attribute(attribute, ordinal);
-    return OK;
-}
-
-/* CUDA 12's layout, naming only the fields that Eigen and grappler read. */
-typedef struct {
-    char name[256];
-    char identity[32];
-    size_t total_bytes, shared_per_block;
-    int registers_per_block, warp_size;
-    size_t pitch;
-    int threads_per_block, block[3], grid[3], clock_khz;
-    size_t constant_bytes;
-    int major, minor;
-    size_t texture_alignment[2];
-    int overlap, multiprocessors;
-    char textures_and_bus[216];
-    int memory_clock_khz, bus_width, l2_bytes, persisting_l2_bytes, threads_per_multiprocessor;
-    int cache_features[3];
-    size_t shared_per_multiprocessor;
-    int registers_per_multiprocessor;
-    char rest[380];
-} device_properties;
-
-_Static_assert(sizeof(device_properties) == 1032, "cudaDeviceProp is 1032 bytes in CUDA 12");
-
-EXPORT int cudaGetDeviceProperties_v2(device_properties *properties, int ordinal)
-{
-    if (card_of_ordinal(ordinal) < 0)
-        return INVALID_DEVICE;
-#define GET(attribute) device_attribute(attribute, ordinal)
-    *properties = (device_properties){
-        .total_bytes = model()->total_bytes,
-        .shared_per_block = (size_t)GET(SHARED_PER_BLOCK),
-        .registers_per_block = GET(REGISTERS_PER_BLOCK),
-        .warp_size = GET(WARP_SIZE),
-        .pitch = (size_t)GET(PITCH),
-        .threads_per_block = GET(THREADS_PER_BLOCK),
-        .block = {GET(BLOCK_X), GET(BLOCK_Y), GET(BLOCK_Z)},
-        .grid = {GET(GRID_X), GET(GRID_Y), GET(GRID_Z)},
-        .clock_khz = GET(CLOCK_KHZ),
-        .constant_bytes = (size_t)GET(CONSTANT_MEMORY),
-        .major = GET(MAJOR),
-        .minor = GET(MINOR),
-        .multiprocessors = GET(MULTIPROCESSORS),
-        .memory_clock_khz = GET(MEMORY_CLOCK_KHZ),
-        .bus_width = GET(BUS_WIDTH),
-        .l2_bytes = GET(L2_BYTES),
-        .threads_per_multiprocessor = GET(THREADS_PER_MULTIPROCESSOR),
-        .shared_per_multiprocessor = (size_t)GET(SHARED_PER_MULTIPROCESSOR),
-        .registers_per_multiprocessor = GET(REGISTERS_PER_MULTIPROCESSOR),
-    };
-#undef GET
-    snprintf(properties->name, sizeof properties->name, "%s", model()->name);
     return OK;
 }
 

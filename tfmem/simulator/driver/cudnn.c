@@ -4,9 +4,9 @@
 
 #include "simulator.h"
 
-enum { CUDNN_MAJOR = 9, CUDNN_MINOR = 10, CUDNN_PATCH = 2 };
+enum { CUDNN_MAJOR = 9, CUDNN_MINOR = 12, CUDNN_PATCH = 0 };
 
-/* TensorFlow refuses a library older than the one it was built against. */
+/* XLA refuses a library older than the one it was built against, which for CUDA 13 is 9.12. */
 EXPORT size_t cudnnGetVersion(void)
 {
     return CUDNN_MAJOR * 10000 + CUDNN_MINOR * 100 + CUDNN_PATCH;

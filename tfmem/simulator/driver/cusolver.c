@@ -37,3 +37,26 @@ IN_EVERY_TYPE(REPORTS, cusolverDn, getrs, 9, 1)
 REAL_AND_COMPLEX(orgqr, ungqr, 7, INT(1) * INT(2), 9, 1)
 REAL_AND_COMPLEX(ormqr, unmqr, 11, INT(3) * INT(4), 13, 1)
 REAL_AND_COMPLEX(syevd, heevd, 7, INT(3) * INT(3), 9, 1)
+REAL_AND_COMPLEX(syevj, heevj, 7, INT(3) * INT(3), 9, 1)
+REAL_AND_COMPLEX(syevjBatched, heevjBatched, 7, INT(3) * INT(3) * INT(9), 9, INT(11))
+REAL_AND_COMPLEX(sytrd, hetrd, 8, INT(2) * INT(2), 10, 1)
+IN_EVERY_TYPE(ROUTINE, cusolverDn, gesvdj, 12, INT(3) * INT(4), 14, 1)
+
+MAKES_HANDLE(cusolverDnCreateSyevjInfo)
+SUCCEEDS(cusolverDnDestroySyevjInfo)
+MAKES_HANDLE(cusolverDnCreateParams)
+SUCCEEDS(cusolverDnDestroyParams)
+WITH_ARGUMENTS(cusolverGetVersion, *(int *)arg[0] = 11705)
+
+static size_t width(size_t type) { return type == 0 ? 4 : type == 5 ? 16 : 8; }
+
+#define WIDE_ROUTINE(name, size, type, elements, info, count)                             \
+    WITH_ARGUMENTS(name##_bufferSize,                                                     \
+                   *(size_t *)arg[size] = assumed(CUSOLVER, width(INT(type)) * elements); \
+                   *(size_t *)arg[size + 1] = 0)                                          \
+    REPORTS(name, info, count)
+
+WIDE_ROUTINE(cusolverDnXsyevBatched, 11, 5, arg[4] * arg[4] * arg[13], 15, arg[16])
+WIDE_ROUTINE(cusolverDnXgesvd, 18, 6, arg[4] * arg[5], 22, 1)
+WIDE_ROUTINE(cusolverDnXgesvdp, 18, 6, arg[4] * arg[5], 22, 1)
+WIDE_ROUTINE(cusolverDnXgeev, 17, 5, arg[4] * arg[4], 21, 1)

@@ -34,7 +34,7 @@
 #define WITH_ARGUMENTS(name, statement)                                                          \
     EXPORT int name(size_t a, size_t b, size_t c, size_t d, size_t e, size_t f, more_words rest) \
     {                                                                                            \
-        size_t arg[20] = {a, b, c, d, e, f};                                                     \
+        size_t arg[26] = {a, b, c, d, e, f};                                                     \
         __builtin_memcpy(arg + 6, &rest, sizeof rest);                                           \
         statement;                                                                               \
         return OK;                                                                               \
@@ -42,7 +42,7 @@
 #define INT(index) ((size_t)(int)arg[index])
 
 typedef struct {
-    size_t words[14];
+    size_t words[20];
 } more_words; /* too large for registers, so it lies over the arguments on the stack */
 
 /* Clears the codes by which a routine reports that each of `count` matrices went well. */
@@ -154,6 +154,7 @@ size_t assumed(int library, size_t size);
 
 /* slots.c: returns the function that was replaced, or NULL. `prefix` opens its symbol. */
 #define FRAMEWORK "libtensorflow_framework.so.2"
+void replace_call_in_jax(const char *prefix, void *replacement);
 void *replace_call(const char *library, const char *prefix, void *replacement);
 
 /* stops.c */

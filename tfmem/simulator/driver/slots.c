@@ -37,6 +37,17 @@ static void *replace_in(void *handle, const char *prefix, void *replacement)
     return NULL;
 }
 
+/* In JAX's plugin, and in each of its libraries of kernels. */
+void replace_call_in_jax(const char *prefix, void *replacement)
+{
+    struct link_map *library;
+    if (dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &library))
+        return;
+    for (; library; library = library->l_next)
+        if (strstr(library->l_name, "/jax_plugins/") || strstr(library->l_name, "/jax_cuda"))
+            replace_call(library->l_name, prefix, replacement);
+}
+
 void *replace_call(const char *library, const char *prefix, void *replacement)
 {
     return replace_in(dlopen(library, RTLD_LAZY | RTLD_NOLOAD), prefix, replacement);

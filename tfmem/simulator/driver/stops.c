@@ -17,7 +17,7 @@ void stop(const char *reason, const char *detail)
     _exit(STOPPED);
 }
 
-/* TensorFlow looks up each CUDA function when it first calls it, and then asks why one is missing.
+/* A framework looks up each CUDA function when it first calls it, and then asks why one is missing.
  * Left to itself it would abort, or give an error that names neither the call nor this library. */
 static char *explain_missing(void)
 {
@@ -36,4 +36,8 @@ static char *explain_missing(void)
     return error;
 }
 
-void name_unmodelled_calls(void) { replace_call(FRAMEWORK, "dlerror", explain_missing); }
+void name_unmodelled_calls(void)
+{
+    replace_call(FRAMEWORK, "dlerror", explain_missing);
+    replace_call_in_jax("dlerror", explain_missing);
+}
