@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfmem.capture.plans import Answers, Row
+from tfmem.capture.plans import Answers, Combination, Row
 from tfmem.cli import command, flags, scripts
 from tfmem.errors import UsageError, require_choice
 from tfmem.files import write_whole
@@ -71,6 +71,7 @@ def _plan(line: list[str], values: Any, rest: list[str]) -> int:
     command.check_page_path(values.html)
     require_choice("format", values.format, _FORMATS)
     planner = _planner(line, values)
+    planner.on_first_fix = functools.partial(_show_first_fix, values)
     try:
         run_planner(planner, Path(values.output_dir), values.timeout, values.cache)
     finally:
@@ -86,6 +87,18 @@ def _status(row: Row, answers: Answers, strict: bool) -> int:
     if answers.script and verdict.gaps:  # a script that was not seen whole
         return command.DOES_NOT_FIT
     return command.status_of(verdict, strict)
+
+
+def _show_first_fix(values: Any, first: Combination) -> None:
+    from tfmem.render.remedies_report import first_fix_blocks
+    from tfmem.render.terminal import as_text
+
+    text = as_text(first_fix_blocks(first)) + "\n"
+    if values.json or values.format != "text":  # for which stdout is one whole document
+        print(text, end="", file=sys.stderr, flush=True)
+    else:
+        command.print_text(text)
+        sys.stdout.flush()
 
 
 def _show(plan: Any, values: Any) -> None:

@@ -129,7 +129,7 @@ def plan_script() -> Iterator[Line]:
     flags = ["--card=t4", "--json", "--output_dir=captures"]
     once = python("-m", "tfmem.run", *flags, "--batch_size=64", *script, times=3)
     for name, more in (("`plan`", []), ("`plan --remedies`", ["--remedies"])):
-        cost = python("-m", "tfmem.plan", *flags, *more, *script)
+        cost = python("-m", "tfmem.plan", "--nocache", *flags, *more, *script)
         yield Line(f"{name} mlp.py / one `run` of it", cost.seconds, "s", once.seconds)
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tfmem.units import MIB
+from tfmem.capture.records import Device
+from tfmem.units import MIB, format_share, format_size
 
 LEAST_AT_STAKE = 16 * MIB
 
@@ -11,4 +12,8 @@ LEAST_AT_STAKE = 16 * MIB
 class Finding:
     id: str
     text: str
-    weight: float  # the bytes at stake; what makes the other figures doubtful is infinite
+    weight: float  # the bytes that its fix would save; what puts the figures in doubt is infinite
+
+
+def of_peak(size: int, device: Device) -> str:
+    return f"{format_size(size)} ({format_share(size, device.peak_bytes)} of the peak)"

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 
-from tfmem.analysis import peak_findings, pool_findings, script_findings
+from tfmem.analysis import cause_findings, peak_findings, pool_findings, script_findings
 from tfmem.analysis.finding import Finding
+from tfmem.analysis.groups import telling_device
 from tfmem.analysis.verdict import uncomputed_values, unmeasured_children, verdict_of
 from tfmem.capture.records import Capture
 
@@ -32,6 +33,7 @@ def unmeasured_process(capture: Capture) -> Iterator[Finding]:
 # is shown first.
 RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     unreliable_simulation,
+    *cause_findings.RULES,
     pool_findings.fragmentation,
     pool_findings.greedy_preallocation,
     pool_findings.memory_limit,
@@ -61,6 +63,20 @@ RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     script_findings.pool_kept,
     script_findings.checkpoints_save_nothing,
 ]
+
+
+# Each of these says why the peak is as high as it is, and has a fix other than a smaller batch.
+_CAUSES = {
+    *(rule.__name__ for rule in cause_findings.RULES),
+    *("leak", "models_kept", "predict_accumulates", "eager_inference", "input_copied_to_device"),
+    *("checkpoints_save_nothing", "batch_norm_unfused"),
+}
+
+
+def main_cause(capture: Capture) -> Finding | None:
+    """The one that would save most, if that is much."""
+    least = telling_device(capture).peak_bytes / 5
+    return next((e for e in find(capture) if e.id in _CAUSES and e.weight >= least), None)
 
 
 def find(capture: Capture) -> list[Finding]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from tfmem.capture.records import Block, Capture, Category, Device, Frame, Tensor
 
@@ -27,6 +28,13 @@ def by_line(tensors: Iterable[Tensor]) -> dict[Frame, Counter[Category]]:
     for tensor in (each for each in tensors if each.stack):
         lines.setdefault(tensor.stack[-1], Counter())[tensor.category] += tensor.bytes
     return dict(sorted(lines.items(), key=lambda item: -item[1].total()))
+
+
+def line_of(tensors: Iterable[Tensor]) -> str:
+    """The end of a phrase, with the line that made most of them, if any is known."""
+    return "".join(
+        f" at {PurePath(at.file).name}, line {at.line}" for at in [*by_line(tensors)][:1]
+    )
 
 
 def total(tensors: Iterable[Tensor]) -> int:

@@ -1,22 +1,12 @@
 """Findings on what the peak is made of. After an OOM, that is the peak it was heading for."""
 
 from collections.abc import Iterator
-from pathlib import PurePath
 
 from tfmem.analysis import groups
-from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
+from tfmem.analysis.finding import LEAST_AT_STAKE, Finding, of_peak
 from tfmem.analysis.generation import cache_copies, holds_copies
-from tfmem.capture.records import BEFORE_THE_TRACE, Capture, Device, Tensor
+from tfmem.capture.records import BEFORE_THE_TRACE, Capture
 from tfmem.units import MIB, format_share, format_size
-
-
-def _of_peak(size: int, device: Device) -> str:
-    return f"{format_size(size)} ({format_share(size, device.peak_bytes)} of the peak)"
-
-
-def _line_of(tensors: list[Tensor]) -> str:
-    lines = groups.by_line(tensors)
-    return "".join(f" at {PurePath(at.file).name}, line {at.line}" for at in list(lines)[:1])
 
 
 def shared_layers(capture: Capture) -> Iterator[Finding]:
@@ -41,7 +31,7 @@ def shared_layers(capture: Capture) -> Iterator[Finding]:
     text = (
         f"Sharing saves weights, not activations. {subject} with {format_size(weights)} of "
         f"weights runs {uses} times, and each run keeps its own activations for the backward "
-        f"pass: {_of_peak(size, device)}."
+        f"pass: {of_peak(size, device)}."
     )
     if model.embedding_size and model.hidden_size and model.embedding_size < model.hidden_size:
         text += (
@@ -58,7 +48,7 @@ def vocabulary_logits(capture: Capture) -> Iterator[Finding]:
         return
     text = (
         f"Logits over the {capture.model.vocab_size:,}-word vocabulary, with their softmax and "
-        f"gradients, take {_of_peak(size, device)}. They grow with batch x length x vocabulary, "
+        f"gradients, take {of_peak(size, device)}. They grow with batch x length x vocabulary, "
         "whatever the size of the model."
     )
     if capture.workload and capture.workload.task == "masked_lm":
@@ -72,7 +62,7 @@ def attention_quadratic(capture: Capture) -> Iterator[Finding]:
     if size < device.peak_bytes * 0.15 or not size:
         return
     text = (
-        f"Attention scores take {_of_peak(size, device)}. They grow with the square of the "
+        f"Attention scores take {of_peak(size, device)}. They grow with the square of the "
         f"length: half the length at twice the batch would free {format_size(size // 2)}."
     )
     yield Finding("attention_quadratic", text, size)
@@ -84,7 +74,7 @@ def optimizer_state(capture: Capture) -> Iterator[Finding]:
     if not size or not weights or size < device.peak_bytes * 0.15:
         return
     text = (
-        f"The optimizer's state takes {_of_peak(size, device)}, {size / weights:.1f} times the "
+        f"The optimizer's state takes {of_peak(size, device)}, {size / weights:.1f} times the "
         "weights, whatever the batch."
     )
     yield Finding("optimizer_state", text, size)
@@ -109,7 +99,7 @@ def allocator_slack(capture: Capture) -> Iterator[Finding]:
     if size < max(device.peak_bytes * 0.1, 32 * MIB):
         return
     text = (
-        f"Allocator slack is {_of_peak(size, device)}: a free chunk under twice the size of a "
+        f"Allocator slack is {of_peak(size, device)}: a free chunk under twice the size of a "
         "request is handed over whole. It varies with the order of allocation."
     )
     yield Finding("allocator_slack", text, size)
@@ -121,7 +111,7 @@ def before_the_trace(capture: Capture) -> Iterator[Finding]:
     if size < device.peak_bytes * 0.02 or not size:
         return
     text = (
-        f"{_of_peak(size, device)} was allocated before the trace began, so it is unattributed. "
+        f"{of_peak(size, device)} was allocated before the trace began, so it is unattributed. "
         "That is usually the weights and the optimizer's state. TensorBoard calls it unused "
         "preallocated memory, but it is live."
     )
@@ -139,7 +129,7 @@ def batch_norm_unfused(capture: Capture) -> Iterator[Finding]:
     size = groups.total(held)
     if not capture.step_compiled and size > max(device.peak_bytes / 4, LEAST_AT_STAKE):
         text = (
-            f"Batch normalisation{_line_of(held)} holds {format_size(size)} "
+            f"Batch normalisation{groups.line_of(held)} holds {format_size(size)} "
             f"({format_share(size, device.peak_bytes)} of the peak). Keras 3 computes it in "
             "separate float32 ops, each of which keeps a tensor. XLA fuses them: compile with "
             "`jit_compile=True`."

@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterator
 
 from tfmem.analysis import groups
+from tfmem.analysis.batch_share import smaller_batch_may_fit
 from tfmem.analysis.finding import Finding
 from tfmem.capture.records import Capture
 from tfmem.units import MIB, format_mib, format_share, format_size
+
+MOSTLY_USED = 0.75  # of a greedy pool, beyond which growth would save little
+_LEAST_TRIALS = 256 * MIB  # less is lost beside the context
 
 
 def fragmentation(capture: Capture) -> Iterator[Finding]:
@@ -18,14 +22,14 @@ def fragmentation(capture: Capture) -> Iterator[Finding]:
             return  # it would have run out a little later
         if capture.outcome != "out_of_memory" or free < failure.requested_bytes:
             return
-        advice = "A slightly smaller batch should fit."
+        advice = "A slightly smaller batch should fit." if smaller_batch_may_fit(capture) else ""
         if capture.memory_policy == "growth":
             advice = "Regions taken under growth never merge, so try --memory_policy=greedy."
         text = (
             f"{format_size(free)} was free, enough for the {format_size(failure.requested_bytes)} "
             f"asked for, but not in one piece. {advice}"
         )
-        yield Finding("fragmentation", text, math.inf)
+        yield Finding("fragmentation", text.strip(), math.inf)
     if failure or not device.limit_bytes or not device.pool_bytes or not device.fragmentation:
         return
     # Scattered gaps matter only when they are most of the room that is left.
@@ -43,7 +47,12 @@ def fragmentation(capture: Capture) -> Iterator[Finding]:
 def greedy_preallocation(capture: Capture) -> Iterator[Finding]:
     device = groups.fullest_device(capture)
     pool = device.greedy_pool_bytes
-    if not pool or capture.failure or capture.memory_limit_bytes or device.peak_bytes > pool * 0.75:
+    if (
+        not pool
+        or capture.failure
+        or capture.memory_limit_bytes
+        or device.peak_bytes > pool * MOSTLY_USED
+    ):
         return
     own = capture.script.own_growth if capture.script else None
     if capture.grows_by_default if own is None else own:
@@ -118,7 +127,7 @@ def autotuning(capture: Capture) -> Iterator[Finding]:
     spread = device.peak_range
     trials = (spread and spread.trials) or 0
     extra = trials - device.peak_bytes
-    if not spread or extra < max(device.peak_bytes * 0.1, 32 * MIB):
+    if not spread or extra < max(device.peak_bytes * 0.1, _LEAST_TRIALS):
         return
     if device.kind != "simulated":
         reach = f"took the allocator to {format_size(trials)}"

@@ -26,7 +26,7 @@ def _script(capture: Capture) -> ScriptFacts:
 
 
 def _phases(capture: Capture) -> list[ScriptPhase]:
-    return _script(capture).needed_phases or _script(capture).phases
+    return _script(capture).telling_phases
 
 
 def _rise(sizes: list[int | None], least: int) -> int:
@@ -85,7 +85,10 @@ def eager_inference(capture: Capture) -> Iterator[Finding]:
     kept = [each for each in device.tensors if each.category == "activations"]
     if not (phase and phase.eager and phase.kind == "inference" and kept):
         return
-    size = groups.total(kept) - 3 * max(each.bytes // each.count for each in kept)
+    sizes = [each.bytes // each.count for each in kept]
+    # Where a loop piles its outputs up, only one of each is the call's own.
+    piles_up = _script(capture).growth or any(e.where == "device" for e in _script(capture).leaks)
+    size = (sum(sizes) if piles_up else groups.total(kept)) - 3 * max(sizes)
     if size > max(device.peak_bytes / 4, LEAST_AT_STAKE):
         text = (
             f"Called eagerly at {phase.where}, the model keeps every layer's output until it "
@@ -198,7 +201,9 @@ def _of_growth(growth: Growth, device: Device, culprit: str | None) -> str:
 
 def _what_is_piling_up(culprit: str | None) -> str:
     if culprit:
-        return f"What is piling up: {culprit}."
+        is_on_card = "tensors" in culprit
+        fix = " Keep only what you need of each, on the host: `.numpy()`." if is_on_card else ""
+        return f"What is piling up: {culprit}.{fix}"
     return (
         "What is piling up is not a tensor or an array that Python holds: look for models or "
         "functions made inside the loop."

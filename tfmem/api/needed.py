@@ -43,6 +43,8 @@ def with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
     if capture.script and whole.script:
         capture.script.needed_phases = whole.script.phases
         capture.script.needed_is_whole = whole.script.complete
+        capture.script.clues = whole.script.clues
+        capture.script.batch_size = whole.script.batch_size
     return replace(
         capture,
         devices=[replace(each, needed=needs.get(each.label)) for each in capture.devices],

@@ -78,6 +78,7 @@ class RemedyResult(Struct, frozen=True, kw_only=True):
     note: str | None = None
     needed_bytes: int | None = None  # at that batch; of a script, whether it fits or not
     verdict: Verdict | None = None  # of its largest batch
+    sure_batch: int | None = None  # as in a row
     edits: list[Edit] = field(default_factory=list)
 
 

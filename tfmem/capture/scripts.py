@@ -73,6 +73,7 @@ class BigInput(Struct, frozen=True):
 
 
 PhaseKind = Literal["fit", "validation", "evaluate", "predict", "training", "inference", "other"]
+EagerSwitch = Literal["run_eagerly", "run_functions_eagerly", "disable_jit", "no_function"]
 
 
 class ScriptPhase(Struct, kw_only=True):
@@ -88,6 +89,7 @@ class ScriptPhase(Struct, kw_only=True):
     host_bytes_before: int | None = None
     output_bytes: int = 0  # that predict held on the card
     eager: bool = False  # whether it called a Keras 3 model outside any tf.function
+    eager_by: EagerSwitch | None = None  # what had it train outside any compiled function
     compiled_shapes: int = 0  # of its batches, where XLA compiles its step
     host_bytes_a_compilation: int | None = None
     batch_sizes: set[int] = field(default_factory=set)  # of what it first trained on, in a plan
@@ -132,6 +134,46 @@ class Checkpoints(Struct, frozen=True):
     segments: int
     layers_inside: int
     layers_outside: int
+
+
+class LargestCall(Struct, frozen=True):
+    """Of a model, outside training."""
+
+    where: str
+    batch: int
+
+
+class Padding(Struct, frozen=True):
+    length: int  # that the samples are padded to
+    longest: int  # of those that were seen
+    usual: int  # the length that 95% of them are within
+    share: float  # of all their positions
+
+
+class IdleCopy(Struct, frozen=True):
+    """A model that was still there, and never used again, when one like it was made."""
+
+    first: str
+    second: str
+    bytes: int  # of the first one's weights and optimizer
+
+
+class HostCopy(Struct, frozen=True):
+    """What a callback of Keras's makes of the weights on the host."""
+
+    kind: Literal["histograms", "best_weights"]
+    where: str
+    bytes: int
+
+
+class Clues(Struct, kw_only=True):
+    """To the cause of a peak. After an OOM, they are of the run with no bound on the pool."""
+
+    training_batch: int | None = None  # of a script that makes its own batches
+    largest_call: LargestCall | None = None
+    padding: Padding | None = None
+    idle_copy: IdleCopy | None = None
+    host_copy: HostCopy | None = None
 
 
 class ScriptError(Struct, frozen=True):
@@ -192,6 +234,12 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
     forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results
+    clues: Clues = field(default_factory=Clues)
+
+    @property
+    def telling_phases(self) -> list[ScriptPhase]:
+        """After an OOM, those that it would have had."""
+        return self.needed_phases or self.phases
 
     @property
     def complete(self) -> bool:

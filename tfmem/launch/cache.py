@@ -30,6 +30,7 @@ _MOST_BYTES = GIB
 _PACKAGES = (
     *("tensorflow", "tf-keras", "keras", "keras-hub", "transformers", "numpy"),
     *("nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12", "jax", "jax-cuda12-pjrt"),
+    "jax-cuda13-pjrt",
 )
 _VARIABLES = ("TF_", "XLA_", "KERAS_", "TFMEM_SIM_", "TFMEM_CUDNN_", "NVIDIA_TF32", "NCCL_", "JAX_")
 
@@ -37,11 +38,14 @@ _VARIABLES = ("TF_", "XLA_", "KERAS_", "TFMEM_SIM_", "TFMEM_CUDNN_", "NVIDIA_TF3
 class Entry:
     """The cache's place for one question: a job, and whatever else was asked with it."""
 
-    def __init__(self, job: Job, progress: Progress, *more: object) -> None:
+    def __init__(
+        self, job: Job, progress: Progress, *more: object, checks_its_inputs: bool = False
+    ) -> None:
+        """The user's own code is cached only by a caller that checks what it read."""
         self._path = None
         # A file of weights can change without the job changing.
         if (
-            job.source.cacheable
+            (job.source.cacheable or checks_its_inputs)
             and not job.workload.pretrained
             and will_simulate(job.target, progress)
         ):

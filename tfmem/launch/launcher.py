@@ -82,7 +82,7 @@ class Launcher:
         if job.kind == "simulated":
             cleanup.add("folder", simulator.folder_of(variables))
         if job.kind == "simulated" and job.source.runs_users_code:
-            shield = stack.enter_context(shielded(variables, [self.draft.path]))
+            shield = stack.enter_context(shielded(variables, [self.draft.path], job.is_trial))
             cleanup.add("shadow", shield.folder)
             stack.callback(kill_shielded, shield.folder)
             variables = shield.variables

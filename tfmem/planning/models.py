@@ -16,7 +16,7 @@ from tfmem.launch.launcher import Launcher
 from tfmem.launch.progress import Progress
 from tfmem.planning.model_limits import Limits
 from tfmem.planning.model_trials import TrialRunner, fresh_trial
-from tfmem.planning.subject import OUT_OF_MEMORY, Trial, Wanted
+from tfmem.planning.subject import OUT_OF_MEMORY, Glance, Trial, Wanted
 
 
 class _Labelled(Progress):
@@ -73,6 +73,9 @@ class ModelSubject:
                 yield rows[-1]
         if not any(row.verdict.has("hook_failed") for row in rows):
             entry.store_record(runner.kind, rows)
+
+    def glance(self, batch: int) -> Glance:
+        return Glance(self.job.target.simulated_pool_bytes, self._lengths[0])
 
     def trial(self, batch: int, length: int) -> Trial:
         entry = Entry(self.job, self._launcher.progress, "trial", batch, length)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfmem.capture.plans import Answers, Row
+from tfmem.capture.plans import Answers, Combination, Row
 from tfmem.launch.launcher import Launcher, will_simulate
+from tfmem.planning.first_fix import find_first_fix
 from tfmem.planning.parallel import side_by_side, workers_at_once
 from tfmem.planning.remedy_search import RemedySearch
 from tfmem.planning.smallest_card import find_smallest_card
@@ -26,6 +27,7 @@ class Planner:
     remedies: Sequence[str] = ()
     buckets: bool = False
     folder: Path | None = None
+    on_first_fix: Callable[[Combination], None] | None = None  # is told as soon as one is found
 
     def answer(self, launcher: Launcher, cache: bool) -> None:
         with self.open_subjects(launcher, cache) as subjects:
@@ -34,12 +36,17 @@ class Planner:
             at_once = workers_at_once() if is_simulated else 1
             # A script's searches take turns at each trial, so that many can be under way.
             self._at_once = at_once * (_SEARCHES_A_WORKER if self.answers.script else 1)
-            self._stopping = launcher.stopping
+            self._stopping, self._trials_at_once = launcher.stopping, at_once
             side_by_side(self._answer_all, [subjects], 1, self._stopping)
         self.answers.complete = True
 
     def _answer_all(self, subjects: Subjects) -> None:
         answers, batch = self.answers, self.answers.asked_batch
+        first = None
+        if self.remedies and batch:
+            first = find_first_fix(subjects[0][0], batch, self.remedies, self._trials_at_once)
+        if first and self.on_first_fix:
+            self.on_first_fix(first)
         for on_cards in subjects:
             rows = self._search_cards(on_cards)
             lengths = dict.fromkeys(row.seq_length for row in rows)
@@ -50,6 +57,9 @@ class Planner:
             answers.workload = replace(answers.workload, **answers.rows[0].facts.compiled_with)
         if self.remedies:
             self._try_remedies(subjects[0][0], answers.rows[0])
+            best = answers.combination
+            if first and not (best and best.verdict and best.verdict.fits):
+                answers.combination = first  # as one that is sure beats one that is cheaper
 
     def _search_cards(self, subjects: list[Subject]) -> list[Row]:
         """Adds each card's rows in order. If it is interrupted, it adds those found by then."""

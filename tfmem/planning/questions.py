@@ -90,8 +90,8 @@ def plan_script(script: Script, options: Mapping[str, Any], remedies: Remedies) 
     jobs = [[job_of_script(source, each) for each in targets] for source in sources]
 
     @contextmanager
-    def subjects(launcher: Launcher, _: bool) -> Iterator[Subjects]:
-        with closing(ScriptTrials(launcher, jobs[0][0], workers_at_once())) as trials:
+    def subjects(launcher: Launcher, cache: bool) -> Iterator[Subjects]:
+        with closing(ScriptTrials(launcher, jobs[0][0], workers_at_once(), cache)) as trials:
             yield [[ScriptSubject(job, trials) for job in on_cards] for on_cards in jobs]
 
     words = [*script.changes.flags, *(["-m"] if script.is_module else []), *script.command]

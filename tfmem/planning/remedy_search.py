@@ -12,8 +12,7 @@ class RemedySearch:
     def __init__(self, subject: Subject, plain: Row, names: Collection[str]) -> None:
         assert plain.compared_at
         self._subject, self._plain, self._batch = subject, plain, plain.compared_at
-        wanted = {*names, *(["noxla"] if "xla" in names else [])}
-        self.names = [name for name in subject.open_remedies() if name in wanted]
+        self.names = chosen_remedies(subject, names)
         self._results: dict[str, RemedyResult] = {}
 
     def try_one(self, name: str) -> RemedyResult:
@@ -32,6 +31,7 @@ class RemedySearch:
                 peak_bytes=row.asked_peak_bytes,
                 needed_bytes=need,
                 max_batch=row.max_batch,
+                sure_batch=row.sure_batch,
                 verdict=row.verdict,
                 helps=is_lower or row.max_batch > plain.max_batch * (1 + WITHIN),
                 note=row.reason,
@@ -70,27 +70,41 @@ class RemedySearch:
     def _reach(self, names: Sequence[str]) -> Combination | None:
         parts = 1
         if ACCUMULATION in names:
-            part = with_headroom(self._results[ACCUMULATION].max_batch or 0) // DEFAULT_PARTS
-            parts = _parts_for(self._batch, part)
-        try:
-            changed = self._subject.with_remedies(names, parts)
-            trial = changed.trial(self._batch, self._plain.seq_length)
-        except TfmemError:
-            return None
-        if not trial.holds:
-            return None
-        return Combination(
-            batch_size=self._batch,
-            reached=True,
-            remedies=list(names),
-            gradient_accumulation=parts,
-            peak_bytes=trial.need,
-            verdict=trial.verdict,
-            edits=self._subject.edits(names, parts),
-        )
+            result = self._results[ACCUMULATION]
+            largest = min(
+                with_headroom(result.max_batch or 0), result.sure_batch or result.max_batch or 0
+            )
+            parts = parts_for(self._batch, largest // DEFAULT_PARTS)
+        return combination_of(self._subject, names, parts, self._batch, self._plain.seq_length)
 
 
-def _parts_for(batch: int, part: int) -> int:
+def chosen_remedies(subject: Subject, names: Collection[str]) -> list[str]:
+    wanted = {*names, *(["noxla"] if "xla" in names else [])}
+    return [name for name in subject.open_remedies() if name in wanted]
+
+
+def combination_of(
+    subject: Subject, names: Sequence[str], parts: int, batch: int, length: int
+) -> Combination | None:
+    """Runs a batch with these remedies. It is None if that does not fit, or cannot be tried."""
+    try:
+        trial = (subject.with_remedies(names, parts) if names else subject).trial(batch, length)
+    except TfmemError:
+        return None
+    if not trial.holds:
+        return None
+    return Combination(
+        batch_size=batch,
+        reached=True,
+        remedies=list(names),
+        gradient_accumulation=parts,
+        peak_bytes=trial.need,
+        verdict=trial.verdict,
+        edits=subject.edits(names, parts),
+    )
+
+
+def parts_for(batch: int, part: int) -> int:
     """The fewest parts of at most this size, and if one is near, a number that divides evenly."""
     fewest = max(2, -(-batch // max(part, 1)))
     return next((parts for parts in range(fewest, 2 * fewest) if batch % parts == 0), fewest)

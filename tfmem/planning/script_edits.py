@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from tfmem.capture.plans import Edit
-from tfmem.capture.scripts import Spot, Training
+from tfmem.capture.scripts import ScriptFacts, Spot
 from tfmem.capture.workload import BACKENDS
 from tfmem.job.remedies import ACCUMULATION
 
 
-def edits_for(training: Training, names: Collection[str], parts: int) -> list[Edit]:
+def edits_for(facts: ScriptFacts, names: Collection[str], parts: int) -> list[Edit]:
     """The lines that do what the remedies' flags do, in the order that they are to run."""
 
     def before(spots: Sequence[Spot | None], code: str) -> Iterator[Edit]:
@@ -18,7 +18,7 @@ def edits_for(training: Training, names: Collection[str], parts: int) -> list[Ed
     def helper(name: str, more: str = "") -> str:
         return f"from tfmem.remedies import {name}; {name}({{0}}{more})"
 
-    edits: list[Edit] = []
+    training, edits = facts.training, list[Edit]()
     for name in (each for each in BACKENDS if each in names):
         code = f'import os; os.environ["KERAS_BACKEND"] = "{name}"'
         choice = "any choice of backend, above the imports"
@@ -28,6 +28,8 @@ def edits_for(training: Training, names: Collection[str], parts: int) -> list[Ed
     if "mixed_precision" in names:
         policy = 'import {0}; {0}.mixed_precision.set_global_policy("mixed_float16")'
         edits += before([training.first_layer], policy)
+    if "xla" in names and any(each.eager_by == "run_eagerly" for each in facts.phases):
+        edits += before(training.fits, "{0}.run_eagerly = False")
     if "xla" in names or "noxla" in names:
         edits += before(training.fits, f"{{0}}.jit_compile = {'xla' in names}")
         code = f"tf.function(jit_compile={'xla' in names})"

@@ -1,4 +1,4 @@
-"""Trials of a script: each is the run that `tfmem run` would make, in a process of its own."""
+"""Trials of a script: each is a whole run of it, in a process of its own."""
 
 import shutil
 import threading
@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tfmem.analysis.script_captures import capture_of_script
@@ -22,9 +23,11 @@ from tfmem.launch.child_processes import ChildWatch
 from tfmem.launch.launcher import Launcher
 from tfmem.launch.process import OverflowCrashError, Worker
 from tfmem.launch.progress import Progress
+from tfmem.planning.kept_trials import KeptTrials
 from tfmem.planning.subject import Trial, too_large_for_an_op, trial_of
 from tfmem.text import error_line
 from tfmem.traces.allocator_log import count_refusals, first_failure, pool_limit, scan_log
+from tfmem.units import format_size
 
 
 class _Slot(NamedTuple):
@@ -38,7 +41,10 @@ class _Slot(NamedTuple):
 class ScriptTrials:
     """Runs trials, `at_once` at a time. Once it is known to be safe, in forks."""
 
-    def __init__(self, launcher: Launcher, job: Job, at_once: int) -> None:
+    def __init__(self, launcher: Launcher, job: Job, at_once: int, cache: bool) -> None:
+        job = replace(job, is_trial=True)
+        self._kept, self._uses_kept, self.has_used_kept = KeptTrials(), cache, False
+        self._known: dict[bytes, tuple[Trial, Measurement | None]] = {}
         self._launcher, self._job, self._turns = launcher, job, threading.Semaphore(at_once)
         self._may_fork = False
         self._idle = deque[_Slot]()
@@ -63,30 +69,37 @@ class ScriptTrials:
         job = replace(
             job, source=script, unbounded=unbounded, quiet=True, is_trial=True, kind="simulated"
         )
+        flags, name = " ".join(script.changes.flags) or "as it is", Path(job.workload.model).name
+        what, key = f"{name} {flags} on {job.target.simulated_card.name}", msgpack.encode(job)
+        if key not in self._known:
+            kept = self._kept.find(job) if self._uses_kept else None
+            self._known[key] = kept or self._run_in_turn(job, what)
+            self.has_used_kept |= bool(kept)
+            result = _result(self._known[key][0], unbounded) + (" (cached)" if kept else "")
+            self._launcher.progress.note(f"{what}: {result}")
+        trial, measured = self._known[key]
+        self._may_fork |= bool(measured and measured.loads_plainly)
+        lengths = measured and measured.script and measured.script.lengths
+        if lengths and trial.holds and not script.lengths:
+            return self.run(replace(job, source=replace(script, lengths=lengths)), batch, unbounded)
+        return trial, measured
+
+    def _run_in_turn(self, job: Job, what: str) -> tuple[Trial, Measurement | None]:
+        assert isinstance(job.source, Script)
         with self._turns:
             if self._launcher.stopping.is_set():
                 raise KeyboardInterrupt
-            flags, name = (
-                " ".join(script.changes.flags) or "as it is",
-                Path(job.workload.model).name,
-            )
-            verb = "sizing" if unbounded else "trying"
-            self._launcher.progress.show(
-                f"{verb} {name} {flags} on {job.target.simulated_card.name}"
-            )
-            may_fork = self._may_fork and script.changes.backend != "jax"
+            self._launcher.progress.show(f"{'sizing' if job.unbounded else 'trying'} {what}")
+            may_fork = self._may_fork and job.source.changes.backend != "jax"
             slot = self._take_slot() if may_fork else self._open(job)
             with ExitStack() as stack:
                 stack.push(slot.stack)
                 trial, measured = self._run(job, slot.worker, slot.draft)
-                if measured and measured.loads_plainly:
-                    self._may_fork = True
+                if measured and slot.worker.shield and (looks := slot.worker.shield.looks()):
+                    self._kept.keep(job, trial, measured, looks, slot.draft.path)
                 if slot.worker.job.forks and measured and _reset(slot):
                     stack.pop_all()
                     self._idle.append(slot)
-        lengths = measured and measured.script and measured.script.lengths
-        if lengths and trial.holds and not script.lengths:
-            return self.run(replace(job, source=replace(script, lengths=lengths)), batch, unbounded)
         return trial, measured
 
     def _take_slot(self) -> _Slot:
@@ -115,6 +128,12 @@ class ScriptTrials:
         assert answer.script
         answer.script.unmeasured_processes = children
         return _trial(job, answer, draft.path), answer
+
+
+def _result(trial: Trial, unbounded: bool) -> str:
+    if unbounded and trial.holds:
+        return f"needs {format_size(trial.need)}"
+    return trial.verdict.word.replace("_", " ")
 
 
 def _trial(job: Job, measured: Measurement, folder: Path) -> Trial:

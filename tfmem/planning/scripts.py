@@ -16,7 +16,7 @@ from tfmem.job.versions import has_jax
 from tfmem.planning.script_edits import edits_for
 from tfmem.planning.script_trials import ScriptTrials
 from tfmem.planning.search import BOLDEST_LEAP, BatchSearch, fit_line
-from tfmem.planning.subject import WITHIN, Trial, Wanted
+from tfmem.planning.subject import WITHIN, Glance, Trial, Wanted
 from tfmem.planning.varied_batches import VariedBatches
 from tfmem.units import format_size
 
@@ -44,8 +44,13 @@ class ScriptSubject:
     def on(self, target: Target) -> "ScriptSubject":
         return ScriptSubject(replace(self.job, target=target), self._trials)
 
-    def rows(self, wanted: Wanted) -> Iterator[Row]:
-        search = BatchSearch(
+    def glance(self, batch: int) -> Glance:
+        self._begin(search := self._new_search(), batch)
+        optimizer = self._measured.model.optimizer_bytes or 0
+        return Glance(search.room, 0, search.needs.get(batch), search.fixed, optimizer)
+
+    def _new_search(self) -> BatchSearch:
+        return BatchSearch(
             run=self.trial,
             size=functools.partial(self.trial, unbounded=True),
             room=self.job.target.simulated_pool_bytes,
@@ -53,6 +58,9 @@ class ScriptSubject:
             within=WITHIN,
             at_once=2,
         )
+
+    def rows(self, wanted: Wanted) -> Iterator[Row]:
+        search = self._new_search()
         asked, rival, first = wanted.batch, wanted.rival, self._begin(search, wanted.batch)
         if rival:
             self._outdo(rival, search, search.need_at(asked or first))
@@ -137,6 +145,7 @@ class ScriptSubject:
             context_bytes=target.simulated_context_bytes,
             facts=replace(measured.model, takes_sequences=False),
             versions=measured.versions,
+            cached=self._trials.has_used_kept,
             fails_at=search.fails if search.fails <= search.most else None,
         )
         search.fill_in(row, asked, is_rough)
@@ -192,4 +201,4 @@ class ScriptSubject:
         return ScriptSubject(replace(self.job, source=source), self._trials)
 
     def edits(self, names: Sequence[str], parts: int) -> list[Edit]:
-        return edits_for(self._facts.training, names, parts)
+        return edits_for(self._facts, names, parts)

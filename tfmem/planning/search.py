@@ -203,13 +203,12 @@ class BatchSearch:
         row.recommended_batch, row.is_compiled = with_headroom(largest), self.is_compiled
         row.reach = self.reach
         if largest:
-            trial = self.tried[largest] if is_rough else self.examined(largest)
+            is_settled = is_rough and not self.tried[largest].verdict.has("xla_scratch")
+            trial = self.tried[largest] if is_settled else self.examined(largest)
             row.verdict, row.peak_bytes = trial.verdict, list(self.tried[largest].peaks)
             row.invented_ops = list(trial.invented_ops)
         else:
             row.verdict = self.verdict_at(1)
-        if is_rough:
-            return
         if row.verdict.has("xla_scratch"):
             row.sure_batch, row.why_unsure = self._sure_batch()
             row.recommended_batch = min(row.recommended_batch, row.sure_batch or largest)
@@ -217,7 +216,8 @@ class BatchSearch:
             row.sure_batch, row.why_unsure = None, "it depends on the card."
         if row.verdict.has("guessed_workspace"):
             row.sure_batch, row.why_unsure = None, "it depends on a workspace that is guessed."
-        row.asked_verdict = self.verdict_at(asked or 1)
+        if not is_rough:
+            row.asked_verdict = self.verdict_at(asked or 1)
 
     def _sure_batch(self) -> tuple[int | None, str | None]:
         """The batch that fits whichever algorithms XLA finds fastest, or why that is unknown."""

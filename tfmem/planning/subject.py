@@ -62,6 +62,16 @@ def too_large_for_an_op(error: str | None) -> Trial:
 OUT_OF_MEMORY = Trial(judge(Evidence(misfit="out_of_memory")))
 
 
+class Glance(NamedTuple):
+    """What is quickly known of a subject at one batch. A size that is not known is 0."""
+
+    room: int
+    length: int = 0
+    need: int | None = None
+    fixed: int = 0  # what is live between its steps
+    optimizer: int = 0
+
+
 class Wanted(Struct, frozen=True):
     """What to find beside the largest batch."""
 
@@ -79,10 +89,11 @@ class Subject(Protocol):
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         """Its limits, at each length if it has several."""
 
+    def glance(self, batch: int) -> Glance: ...
     def trial(self, batch: int, length: int) -> Trial: ...
     def on(self, target: Target) -> "Subject": ...
     def open_remedies(self) -> list[str]:
-        """The remedies that bear on it and are not in it already, once its rows are known."""
+        """The remedies that bear on it and are not in it already, after a glance or its rows."""
 
     def with_remedies(self, names: Sequence[str], parts: int) -> "Subject":
         """Raises a TfmemError that says why, if one cannot be tried."""

@@ -59,6 +59,8 @@ def memory_page(runs: Sequence[Run]) -> str:
 def _answer(capture: Capture) -> Iterator[Block]:
     verdict = verdict_of(capture)
     yield Block("answer", wording.answer(capture, verdict), tag=verdict.word)
+    if cause := findings.main_cause(capture):
+        yield Block("item", cause.text, tag=cause.id)
     error = capture.script and capture.script.error
     if error and error.code and verdict.has("script_failed"):
         yield Block("code", error.code)
@@ -70,7 +72,9 @@ def _answer(capture: Capture) -> Iterator[Block]:
 
 
 def _findings(capture: Capture) -> list[Block]:
-    return [Block("item", finding.text, tag=finding.id) for finding in findings.find(capture)]
+    """All but the main cause, which comes with the answer."""
+    cause = findings.main_cause(capture)
+    return [Block("item", e.text, tag=e.id) for e in findings.find(capture) if e != cause]
 
 
 def _one(capture: Capture, explore: bool) -> Iterator[Block]:
@@ -82,7 +86,7 @@ def _one(capture: Capture, explore: bool) -> Iterator[Block]:
         )
         yield Block("table", rows=_each_device(capture))
     telling = groups.telling_device(capture)
-    if capture.script and (phases := capture.script.needed_phases or capture.script.phases):
+    if capture.script and (phases := capture.script.telling_phases):
         unbounded = ", had there been room" if capture.script.needed_phases else ""
         yield Block("heading", f"Live tensors, by phase{unbounded}", tag=source)
         yield Block("table", rows=phase_rows(phases, None if explore else _MOST_PHASES), names=3)

@@ -4,6 +4,9 @@ import shlex
 
 from msgspec import structs
 
+from tfmem.analysis.batch_share import smaller_batch_may_fit
+from tfmem.analysis.cause_findings import BEYOND_THE_BATCH
+from tfmem.analysis.findings import main_cause
 from tfmem.analysis.groups import fullest_device
 from tfmem.analysis.verdict import growth_to_blame, verdict_of
 from tfmem.capture.records import Capture
@@ -16,9 +19,10 @@ from tfmem.units import MIB
 
 def next_command(capture: Capture) -> list[Block]:
     device = fullest_device(capture)
-    if not verdict_of(capture).has("out_of_memory") or device.kind == "cpu":
+    verdict, cause = verdict_of(capture), main_cause(capture)
+    if not verdict.has("out_of_memory", "xla_scratch") or device.kind == "cpu":
         return []
-    if growth_to_blame(capture):
+    if growth_to_blame(capture) or (cause and cause.id in BEYOND_THE_BATCH):
         return []
     card = device.name
     if device.kind == "gpu" and device.total_bytes and device.capability:
@@ -40,6 +44,10 @@ def next_command(capture: Capture) -> list[Block]:
         heading = "To see how much it needs, and on which lines, on this card's simulated twin:"
         blocks += [Block("heading", heading), Block("code", f"tfmem {shlex.join(again)}")]
     heading = "To find the largest batch that fits, and what would make this one fit:"
+    if verdict.is_unknown:
+        heading = "To find a batch that is sure to fit, and what would make this one so:"
+    elif not smaller_batch_may_fit(capture):
+        heading = "To find what would make it fit:"
     return [*blocks, Block("heading", heading), Block("code", f"tfmem {shlex.join(plan)}")]
 
 

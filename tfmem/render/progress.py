@@ -19,16 +19,17 @@ class _OnStderr(Progress):
         self._noted: set[str] = set()
 
     def show(self, doing: str) -> None:
+        """A line and its end are one write, as several threads may print."""
         line = printable(f"{self.subject}: {doing}" if self.subject else doing)
         if self._status:
             self._status.update(Text(line))
         else:
-            print(line, file=sys.stderr, flush=True)
+            print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
     def note(self, message: str) -> None:
         if message not in self._noted:
             self._noted.add(message)
-            print(printable(message), file=sys.stderr, flush=True)
+            print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)
 
 
 class _BesideScript(_OnStderr):

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from tfmem.capture.plans import Answers, Combination, Edit
+from tfmem.capture.plans import Answers, Combination, Edit, RemedyResult, Row
 from tfmem.job.remedies import DEFAULT_PARTS, REMEDIES
 from tfmem.job.source import BATCH
 from tfmem.render.blocks import Block
@@ -30,6 +30,16 @@ def _combination(best: Combination) -> str:
     return f"{text}." if best.verdict.fits else f"{text}, but {doubts(best.verdict)}"
 
 
+def first_fix_blocks(first: Combination) -> Iterator[Block]:
+    """What is said at once, while the searches are still to come."""
+    how = f"with {join_words(_flags(first))}" if first.remedies else "as it is"
+    yield Block("answer", f"A batch of {first.batch_size:,} fits {how}.")
+    usual = (REMEDIES[n].code.format(parts=first.gradient_accumulation) for n in first.remedies)
+    if code := as_code(first.edits) or "\n".join(usual):
+        yield Block("code", code)
+    yield Block("note", "Now searching for the largest batch with each remedy. Ctrl-C stops that.")
+
+
 def as_code(edits: Sequence[Edit]) -> str:
     lines = []
     for (file, line, replaces), group in itertools.groupby(
@@ -52,15 +62,13 @@ def remedy_blocks(answers: Answers) -> Iterator[Block]:
         else:
             remark = "not seen whole" if each.verdict and each.verdict.gaps else ""
             remark = remark if each.helps else "no help"
-            table.append([flag, _need(each.needed_bytes), f"{each.max_batch:,}", remark])
-    table.append(["as it is", _need(plain.needed_bytes), f"{plain.max_batch:,}", ""])
+            table.append([flag, _need(each.needed_bytes), _batches(each), remark])
+    table.append(["as it is", _need(plain.needed_bytes), _batches(plain), ""])
     yield Block("heading", "What each remedy gave when it was run", tag=SOURCES[plain.kind])
     yield Block("table", rows=table)
-    if any(each.verdict and each.verdict.has("xla_scratch") for each in answers.remedies):
+    if any("sure" in row[2] for row in table):
         yield Block(
-            "note",
-            "These batches fit if XLA picks algorithms with little scratch. For the batch that is "
-            "sure, give plan a remedy's flag in place of --remedies.",
+            "note", "A sure batch fits whichever algorithms XLA picks; a larger one may not."
         )
     for each in answers.remedies:
         is_chosen = best is not None and best.reached and each.id in best.remedies
@@ -82,6 +90,13 @@ def remedy_blocks(answers: Answers) -> Iterator[Block]:
         words += [f"--batch_size={best.batch_size}"] if script == answers.script else []
         yield Block("heading", "To confirm it with no edit:")
         yield Block("code", f"tfmem run {shlex.join([*words, *script])}")
+
+
+def _batches(found: Row | RemedyResult) -> str:
+    if found.sure_batch == found.max_batch:
+        return f"{found.max_batch:,}"
+    sure = "unknown if" if found.sure_batch is None else f"{found.sure_batch:,}"
+    return f"{found.max_batch:,} ({sure} sure)"
 
 
 def _need(size: int | None) -> str:

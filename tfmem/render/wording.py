@@ -1,8 +1,14 @@
 """The sentences of a memory report."""
 
+import math
+
 from tfmem.analysis.autotuning import scratch_of
+from tfmem.analysis.batch_share import batch_bytes, batch_of, smaller_batch_may_fit
+from tfmem.analysis.cause_findings import BEYOND_THE_BATCH
+from tfmem.analysis.findings import main_cause
 from tfmem.analysis.groups import fullest_device, telling_device
-from tfmem.analysis.verdict import growth_to_blame
+from tfmem.analysis.pool_findings import MOSTLY_USED
+from tfmem.analysis.verdict import growth_to_blame, verdict_of
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import Growth
 from tfmem.capture.verdicts import Verdict
@@ -111,6 +117,8 @@ def three_figures(capture: Capture) -> str | None:
             f"{text}, and a real card's own count of the peak will be higher, by cuDNN's scratch."
             f"{risk} The upper end is unknown: {spread.why_unknown}"
         )
+    if verdict_of(capture).has("xla_scratch"):  # which gives the top, where this is cut at the pool
+        return f"{text}, before the scratch of XLA's algorithms."
     if low == high:
         return f"{text}, and a real card's own count of the peak should be the same (simulated)."
     text += f", and a real card's own count of the peak should land between {low} and {high}"
@@ -194,11 +202,24 @@ def _by_how_much(capture: Capture, pool: int) -> str:
     needs = f"It needs {least}{format_size(need)}"
     if script:
         needs += where_it_peaks(script.needed_phases)
-    if need > pool:
-        return (
-            f"{needs}, which is {format_size(need - pool)} more than the pool: the cause is size."
-        )
-    return f"{needs}, which the pool could hold: the cause is fragmentation."
+    if need <= pool:
+        return f"{needs}, which the pool could hold: the cause is fragmentation."
+    cause = "" if main_cause(capture) else ": the cause is size"
+    more = format_size(need - pool)
+    return f"{needs}, which is {more} more than the pool{cause}.{_of_batch(capture)}"
+
+
+def _of_batch(capture: Capture) -> str:
+    """A sentence, with a leading space, on what a smaller batch could save."""
+    batch, size, cause = batch_of(capture), batch_bytes(capture), main_cause(capture)
+    if cause and cause.id in BEYOND_THE_BATCH:
+        return ""
+    if batch == 1:
+        return " The batch is 1 already."
+    if not batch or size is None:
+        return ""
+    futile = "" if smaller_batch_may_fit(capture) else ", so no smaller batch would fit"
+    return f" Of the need, {format_size(size)} depends on the batch{futile}."
 
 
 def setup(capture: Capture) -> str:
@@ -331,7 +352,9 @@ def paste_line(capture: Capture) -> tuple[str, str] | None:
     has_own = capture.script and capture.script.own_settings
     if capture.outcome != "ok" or capture.is_foreign or has_own or not capture.devices[0].phases:
         return None
-    limit = capture.memory_limit_bytes
+    limit, device = capture.memory_limit_bytes, fullest_device(capture)
+    if not limit and device.peak_bytes > (device.greedy_pool_bytes or math.inf) * MOSTLY_USED:
+        return None  # as a pool that grew would come to the same size
     if capture.backend == "jax":
         line = 'import os; os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"'
         return "To stop the preallocation, put this above the imports:", line

@@ -7,13 +7,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from tfmem.errors import TfmemError
 from tfmem.files import plain_temporary_root
 from tfmem.simulator.landlock import confine_writes_to
 from tfmem.simulator.libraries import SHIELD
+from tfmem.units import MIB
 
-_LIBRARY = "shield.so"
+_LIBRARY, _LOOKS = "shield.so", "looks"
+_LONGEST_LOOKS = 64 * MIB
+
+
+class Look(NamedTuple):
+    """A path that a process opened or asked about, whether or not anything was there."""
+
+    path: bytes
+    is_listing: bool
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,21 @@ class Shield:
         existing_first = sorted(paths, key=lambda path: not os.path.lexists(path))
         return [str(path) for path in existing_first]
 
+    def looks(self) -> list[Look] | None:
+        """All that the process has looked at. None if that is not known, or not only files."""
+        record = self.folder / _LOOKS
+        if not record.exists() or record.stat().st_size > _LONGEST_LOOKS:
+            return None
+        entries = sorted(set(filter(None, record.read_bytes().split(b"\0"))))
+        if any(each.startswith(b"N") for each in entries):
+            return None
+        return [Look(each[1:], each.startswith(b"D")) for each in entries]
+
     def discard_changes(self) -> None:
         for path in self.folder.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name not in (_LIBRARY, "open"):
+            elif path.name not in (_LIBRARY, _LOOKS, "open"):
                 path.unlink()
         _make_shadow(self.folder)
 
@@ -65,7 +85,9 @@ def _download_folders(variables: Mapping[str, str]) -> list[Path]:
 
 
 @contextmanager
-def shielded(base: Mapping[str, str], open_folders: Sequence[Path]) -> Iterator[Shield]:
+def shielded(
+    base: Mapping[str, str], open_folders: Sequence[Path], notes_looks: bool = False
+) -> Iterator[Shield]:
     """Makes a shadow. Changes are real only in `open_folders`, download caches and its TMPDIR."""
     root = plain_temporary_root()
     with TemporaryDirectory(prefix="tfmem-shadow-", dir=root, ignore_cleanup_errors=True) as name:
@@ -76,6 +98,8 @@ def shielded(base: Mapping[str, str], open_folders: Sequence[Path]) -> Iterator[
                 "loaded from TMPDIR. Reinstall tfmem with a C compiler, or use --device=cpu."
             )
         _make_shadow(folder)
+        if notes_looks:
+            (folder / _LOOKS).touch()
         (folder / _LIBRARY).symlink_to(SHIELD)  # which finds its shadow beside this name
         real = [*map(Path, ("/dev", "/proc", "/sys")), folder / "tmp", *open_folders]
         real += _download_folders(base)

@@ -28,6 +28,7 @@ from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call, EnoughSteps, guarded
 from tfmem.worker.events import SETUP, Batches, Watcher
 from tfmem.worker.script import feeds
+from tfmem.worker.script.padding import padding
 from tfmem.worker.script.phases import Phases
 from tfmem.worker.script.sampling import Sampler, host_bytes
 from tfmem.worker.script.shortening import Shortening
@@ -163,6 +164,8 @@ class Monitor:
             feeds.data_sets[iterator] = batches
 
     def given(self, inputs: Any) -> None:
+        if not self.is_in_keras_call:
+            padding.look_at(inputs)
         if self.shortening:
             self.shortening.given(inputs)
 

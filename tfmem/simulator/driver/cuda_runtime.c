@@ -23,6 +23,8 @@ EXPORT int __cudaPopCallConfiguration(unsigned grid[3], unsigned block[3], size_
     return OK;
 }
 
+MAKES_HANDLE(__cudaGetKernel) /* CUDA 13's stubs launch through these two */
+SUCCEEDS(__cudaLaunchKernel)
 SUCCEEDS(cudaLaunchKernel)
 SUCCEEDS(cudaLaunchKernelExC)
 SUCCEEDS(cudaFuncSetAttribute)

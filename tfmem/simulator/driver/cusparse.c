@@ -41,6 +41,11 @@ EXPORT int cusparseCreateConstCsr(matrix **made, int64_t rows, int64_t columns, 
     return cusparseCreateCsr(made, rows, columns, entries);
 }
 
+EXPORT int cusparseCreateCoo(matrix **made, int64_t rows, int64_t columns, int64_t entries)
+{
+    return cusparseCreateCsr(made, rows, columns, entries);
+}
+
 EXPORT int cusparseDestroySpMat(matrix *kept)
 {
     free(kept);
@@ -70,6 +75,12 @@ IN_EVERY_TYPE(ROUTINE, cusparse, csru2csr, _bufferSizeExt, 8, INT(3))
 ROUTINE(cusparseCsr2cscEx2, _bufferSize, 14, INT(3))
 ROUTINE(cusparseSpMM, _bufferSize, 10, ENTRIES(4))
 ROUTINE(cusparseSpMV, _bufferSize, 9, ENTRIES(3))
+ROUTINE(cusparseSparseToDense, _bufferSize, 4, ENTRIES(1))
+WITH_ARGUMENTS(cusparseDenseToSparse_bufferSize, *(size_t *)arg[4] = workspace(ENTRIES(2)))
+SUCCEEDS(cusparseDenseToSparse_analysis)
+SUCCEEDS(cusparseDenseToSparse_convert)
+SUCCEEDS(cusparseCooSetStridedBatch)
+SUCCEEDS(cusparseDnMatSetStridedBatch)
 SUCCEEDS(cusparseXcoo2csr)
 SUCCEEDS(cusparseXcsr2coo)
 SUCCEEDS(cusparseSpGEMM_copy)

@@ -65,7 +65,7 @@ RETURNING(0, fopen, HERE, a, of_mode(b))
 RETURNING(0, fopen64, HERE, a, of_mode(b))
 RETURNING(0, freopen, HERE, a, of_mode(b))
 RETURNING(0, freopen64, HERE, a, of_mode(b))
-RETURNING(0, opendir, HERE, a, 0)
+RETURNING(0, opendir, HERE, a, READS_NAMES)
 RETURNING(errno, posix_spawn_file_actions_addopen, HERE, c, of_flags(d))
 RETURNING(errno, posix_spawn_file_actions_addchdir_np, HERE, b, 0)
 
@@ -127,8 +127,8 @@ WITH_PATH(listxattr, HERE, a, 0)
 WITH_PATH(llistxattr, HERE, a, NO_FOLLOW)
 WITH_PATH(getxattr, HERE, a, 0)
 WITH_PATH(lgetxattr, HERE, a, NO_FOLLOW)
-WITH_PATH(scandir, HERE, a, 0)
-WITH_PATH(scandir64, HERE, a, 0)
+WITH_PATH(scandir, HERE, a, READS_NAMES)
+WITH_PATH(scandir64, HERE, a, READS_NAMES)
 WITH_PATH(inotify_add_watch, HERE, b, 0)
 WITH_PATH(chdir, HERE, a, 0)
 
@@ -153,7 +153,8 @@ CALL(fdopendir)
     NEXT(fdopendir)
     path_t opened, now;
     int error = errno;
-    const char *path = path_of_descriptor((int)a, opened) ? shielded(HERE, opened, 0, now) : NULL;
+    const char *path =
+        path_of_descriptor((int)a, opened) ? shielded(HERE, opened, READS_NAMES, now) : NULL;
     long current = path && strcmp(path, opened) ? syscall(SYS_open, path, O_DIRECTORY) : -1;
     if (current >= 0) {
         syscall(SYS_dup3, current, (int)a, syscall(SYS_fcntl, (int)a, F_GETFD) ? O_CLOEXEC : 0);
@@ -190,6 +191,13 @@ EXPORT char *realpath(const char *path, char *result)
 EXPORT char *__realpath_chk(const char *path, char *result) { return realpath(path, result); }
 
 EXPORT char *canonicalize_file_name(const char *path) { return realpath(path, NULL); }
+
+CALL(connect)
+{
+    NEXT(connect)
+    note_look('N', HERE, "/");
+    return next(a, b, c, d, e, f);
+}
 
 /* Changing. */
 

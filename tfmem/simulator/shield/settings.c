@@ -39,6 +39,9 @@ static bool read_settings(settings *found)
     *strrchr(strcpy(found->folder, own.dli_fname), '/') = '\0';
     join(found->root, found->folder, "/root");
     join(list, found->folder, "/open");
+    join(found->looks, found->folder, "/looks");
+    if (syscall(SYS_access, found->looks, F_OK))
+        found->looks[0] = '\0';
     struct stat facts;
     int file = (int)syscall(SYS_open, list, O_RDONLY | O_CLOEXEC);
     bool whole = file >= 0 && syscall(SYS_fstat, file, &facts) == 0 &&

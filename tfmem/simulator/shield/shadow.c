@@ -237,11 +237,12 @@ const char *shielded(int at, const char *path, int intent, path_t result)
 {
     if (!path || !path[0])
         return path;
-    int changes = intent & ~(NO_FOLLOW | OPENS), error = errno;
+    int changes = intent & ~(NO_FOLLOW | OPENS | READS_NAMES), error = errno;
     if (!shield()) { /* the run is over, and this process has outlived its shadow */
         errno = changes ? EROFS : error;
         return changes ? NULL : path;
     }
+    note_look(intent & READS_NAMES ? 'D' : 'F', at, path);
     if (!changes && link_target(shield()->root, result))
         return path; /* nothing has been changed yet */
     place found;

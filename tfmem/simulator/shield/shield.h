@@ -21,18 +21,20 @@ typedef char path_t[PATH_MAX];
 
 /* What is about to be done to a path: any of these together, or 0 to read it. */
 enum {
-    NO_FOLLOW = 1, /* a link in the last place is itself what is meant */
-    CREATES = 2,   /* it is made, if it is not there */
-    MODIFIES = 4,  /* its content or its attributes change */
-    EMPTIES = 8,   /* and its content is thrown away */
-    UNLINKS = 16,  /* its name is removed, or given to another */
-    MOVES = 32,    /* it gets another name */
-    OPENS = 64,    /* it is only opened, which is safe for a pipe or a device */
+    NO_FOLLOW = 1,     /* a link in the last place is itself what is meant */
+    CREATES = 2,       /* it is made, if it is not there */
+    MODIFIES = 4,      /* its content or its attributes change */
+    EMPTIES = 8,       /* and its content is thrown away */
+    UNLINKS = 16,      /* its name is removed, or given to another */
+    MOVES = 32,        /* it gets another name */
+    OPENS = 64,        /* it is only opened, which is safe for a pipe or a device */
+    READS_NAMES = 128, /* it is a folder, and is listed */
 };
 
 /* settings.c: read from the folder that this library was loaded from. */
 typedef struct {
     path_t library, folder, root;
+    path_t looks;                    /* the record of what is looked at, or empty if none is kept */
     char open_folders[4 * PATH_MAX]; /* where changes are real, one on each line */
     uint64_t device;                 /* that the shadow is on */
 } settings;
@@ -42,6 +44,9 @@ bool is_within(const char *path, const char *folder, size_t length);
 bool is_open(const char *path);
 bool join(path_t result, const char *start, const char *end);
 bool link_target(const char *path, path_t target);
+
+/* looks.c */
+void note_look(char kind, int at, const char *path);
 
 /* paths.c */
 typedef struct {

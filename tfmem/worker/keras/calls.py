@@ -14,6 +14,7 @@ from tfmem.keras_arguments import by_name
 from tfmem.structs import replace
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras import layer_calls
+from tfmem.worker.keras.clues import KerasClues
 from tfmem.worker.keras.layer_calls import LayerCall
 from tfmem.worker.keras.model_facts import describe_models
 from tfmem.worker.keras.shortening import KerasShortening
@@ -47,7 +48,9 @@ class KerasCalls:
         self._facts, self._monitors, self._monitor_of = facts, monitors, monitor_of
         self._is_trial = job.is_trial
         self._switches = Switches(job.source, facts, monitors)
-        self._shortening = KerasShortening() if job.kind == "simulated" else None
+        self._clues = KerasClues(facts.clues, job.kind == "simulated")
+        simulated = job.kind == "simulated"
+        self._shortening = KerasShortening(self._clues.note_call) if simulated else None
         # These are weak, or a model's weights would never be freed.
         self._called = weakref.WeakValueDictionary[int, Any]()
         self._fitted = weakref.WeakValueDictionary[int, Any]()
@@ -68,7 +71,10 @@ class KerasCalls:
         untraced = getattr(model, _FUNCTIONS[kind], None) is None
         kind = "validation" if given.get("_use_cached_eval_dataset") else kind
         call.arguments, call.options = (model,), given
-        with monitor.keras_call(kind, model, untraced) as phase:
+        with (
+            monitor.keras_call(kind, model, untraced) as phase,
+            self._clues.around(phase, model, given),
+        ):
             if kind == "fit":
                 self._before_fit(phase, model, monitor)
             if kind == "fit" and self._is_trial and not phase.steps:
@@ -109,6 +115,7 @@ class KerasCalls:
 
     def finish(self, measured: Measurement) -> Measurement:
         """Adds what is known of the script's models."""
+        self._clues.finish()
         if self._facts.ending == "finished" and not measured.failed_hooks:
             self._switches.require_applied()
         found = describe_models(self._called.values(), measured.phases, measured.devices[0].label)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfmem.capture.scripts import ScriptPhase
-from tfmem.keras_arguments import flatten
+from tfmem.keras_arguments import flatten, leading_sizes
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Batches, Predictions, Watcher
 from tfmem.worker.keras import adapters, callbacks, optimizer_counts, results
@@ -68,8 +68,9 @@ class _Calls(threading.local):
 
 
 class KerasShortening:
-    def __init__(self) -> None:
-        self._thread, self._fits = _Calls(), 0
+    def __init__(self, note_batch: Callable[[int], None]) -> None:
+        """`note_batch` is told the size of the batches of a data set that is not trained on."""
+        self._thread, self._fits, self._note_batch = _Calls(), 0, note_batch
         self._scans = weakref.WeakKeyDictionary[Any, dict[int | None, Picks]]()  # by data set
         patch("keras_data", self._on_keras_data)
         patch("tf_keras_data", self._on_tf_keras_data)
@@ -202,6 +203,7 @@ class KerasShortening:
             is_known = not picks.vary and (picks.ended or source.is_fixed) and at_once == 1
             if not picks.first or (predicts and not is_known):
                 return adapter, steps
+            self._note_batch(max(leading_sizes(flatten(picks.first)[:1]), default=0))
             picked = picks.arranged(int(min(whole, length, picks.seen if picks.ended else length)))
             adapter = adapters.Picked(adapter, source, lambda: iter(picked), len(picked))
             steps, cut.batches_seen = None, picks.doubt

@@ -88,6 +88,8 @@ class Switches:
             call.set(1, "batch_size", size := self._batch)
         if (isinstance(size, int) and size > 1) or self._batch:
             self._note_batch(size, int(dataset.cardinality()))
+        elif isinstance(size, int):
+            self._facts.clues.training_batch = self._facts.clues.training_batch or size
         self._batched_at[batched := call()] = where
         return batched
 
@@ -113,6 +115,7 @@ class Switches:
                 samples = int(first.shape[0] or 0) if len(first.shape) else 0
                 self._note_batch(parts * int(float(size)), samples)
         if self._changes.xla is not None and model.jit_compile != self._changes.xla:
+            model.run_eagerly = model.run_eagerly and not self._changes.xla
             model.jit_compile = self._changes.xla
             model.train_function = model.test_function = model.predict_function = None
         if kind == "fit" and getattr(model, "optimizer", None) is not None:

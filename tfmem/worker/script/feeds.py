@@ -21,6 +21,7 @@ from typing import Any, cast
 from tfmem.keras_arguments import flatten
 from tfmem.worker.events import Batches, Watcher
 from tfmem.worker.script.batches import SECONDS_FOR_THE_LAST, Untraced, figures_of
+from tfmem.worker.script.padding import padding
 
 _LOOKS_WHILE_TRACED = 200
 _SECONDS_FOR_A_LATER_PASS = 0.05
@@ -170,6 +171,7 @@ class Feed:
             item = _shifted(item, ((step or 0) * self.behind for step in self._steps))
         if not self.only_counts:
             self._note_sizes(item)
+            padding.look_at(item)
         return item
 
     def _note_counts(self, counts: list[int]) -> None:

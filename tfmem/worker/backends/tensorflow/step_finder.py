@@ -165,7 +165,13 @@ class StepFinder:
         return call()
 
     def _on_gradient(self, call: Call) -> Any:
-        return self._part_of_a_step(call, "backward", _GRADIENT)
+        result = self._part_of_a_step(call, "backward", _GRADIENT)
+        if on_own_thread() and tf.executing_eagerly():
+            phase, is_told_to = self._events.phase, tf.config.functions_run_eagerly()
+            phase.eager_by = (
+                "run_functions_eagerly" if is_told_to else phase.eager_by or "no_function"
+            )
+        return result
 
     def _on_update(self, call: Call) -> Any:
         optimizer = call.arguments[0]

@@ -1,0 +1,96 @@
+"""Each cause of a high peak is named at the top, and the fix that is given removes it."""
+
+import pytest
+from support import SCRIPTS, finding_ids, flowing, made_up, slow, tensor
+
+import tfmem
+from tfmem.analysis import findings
+from tfmem.analysis.cause_findings import RULES
+from tfmem.analysis.verdict import verdict_of
+from tfmem.capture.records import Failure, PeakRange
+from tfmem.render import wording
+from tfmem.render.next_command import next_command
+from tfmem.units import GIB, MIB
+from tfmem.worker.script.padding import PaddingMeter
+
+# By the script's name for each: its finding, words of that, and the most of the peak that is left.
+CASES = {
+    "run_functions_eagerly": ("eager_training", "run_functions_eagerly(False)", 0.5),
+    "whole_data_set": ("oversized_call", "600 samples", 0.1),
+    "padded_data_set": ("padding", "sequence_length=64", 0.1),
+    "batch_jacobian": ("vectorised_jacobian", "experimental_use_pfor=False", 0.1),
+    "flatten": ("huge_weight", "GlobalAveragePooling", 0.1),
+    "embedding": ("dense_gradient", "all 400,000", 0.7),
+    "built_again": ("second_model", "holds 192 MiB", 0.6),
+    "histograms": ("callback_host_memory", "histogram_freq=0", 1),
+    "run_eagerly": ("eager_training", "run_eagerly=False", 0.5),
+    "no_function": ("eager_training", "@tf.function(jit_compile=True)", 0.5),
+    "many_classes": ("huge_weight", "Dense(32, use_bias=False)", 0.1),
+    "jax disable_jit": ("eager_training", "jax_disable_jit", 0.8),
+    "jax whole_array": ("oversized_call", "batch_size=8", 0.1),
+    "jax padded_array": ("padding", "the longest has 58", 0.1),
+    "jax jacrev": ("vectorised_jacobian", "jax.lax.map", 0.1),
+    "jax loaded_again": ("second_model", "load_weights", 0.6),
+}
+
+
+@pytest.mark.parametrize("case", [*list(CASES)[:8], *slow(*list(CASES)[8:])])
+def test_a_cause_is_named_with_its_line_and_its_fix_works(once, with_jax, case):
+    (name, words, share), line = CASES[case], (SCRIPTS / "causes.py", case.split()[-1])
+    env = with_jax | {"KERAS_BACKEND": "jax"} if case.startswith("jax ") else None
+    [before], [after] = (once("run", *line, *more, env=env)["runs"] for more in ([], ["repaired"]))
+    assert {rule.__name__ for rule in RULES}.intersection(finding_ids(before)) == {name}
+    top = flowing(" ".join(str(tfmem.load(before["capture_dir"])).splitlines()[:15]))
+    assert words in top
+    assert "causes.py, line " in top.partition(" - ")[2]
+    assert after["verdict"] == "fits"
+    assert name not in finding_ids(after)
+    assert after["devices"][0]["peak_bytes"] <= share * before["devices"][0]["peak_bytes"]
+
+
+def padding_of(*batch):
+    meter = PaddingMeter()
+    meter.look_at(batch)
+    return meter.found()
+
+
+def test_padding_is_found_at_either_end_and_with_any_value():
+    import numpy as np
+
+    ids = np.where(np.arange(512) < np.array([[10], [40], [100]]), np.arange(2, 514), 1)
+    for padded in (ids, ids[:, ::-1], {"ids": ids, "mask": ids > 1}, np.dstack([ids - 1.0] * 3)):
+        found = padding_of(padded, np.zeros(3))
+        assert (found.length, found.longest) == (512, 100)
+        assert found.share == pytest.approx(1 - 150 / (3 * 512))
+    one_hot, random = np.eye(512)[[30, 200, 400]], np.random.default_rng(0).random((3, 512))
+    assert padding_of(one_hot) is padding_of(np.zeros((3, 512))) is None
+    assert padding_of(random, ids).share < 0.01  # as only the inputs count
+
+
+def out_of_memory(weights, activations, batch):
+    parts = tensor("weights", weights * 1024), tensor("activations", activations * 1024)
+    needed = made_up(*parts).devices[0]
+    failure = Failure(phase="training", message="")
+    rest = {"outcome": "out_of_memory", "failure": failure, "workload": {"batch_size": batch}}
+    return made_up(tensor("weights", 1024), device={"needed": needed}, **rest)
+
+
+@pytest.mark.parametrize(
+    ("capture", "said", "offers_a_batch"),
+    [
+        (out_of_memory(4, 16, 32), "16.0 GiB depends on the batch.", True),
+        (out_of_memory(16, 1, 32), "so no smaller batch would fit", False),
+        (out_of_memory(12, 16, 4), "so no smaller batch would fit", False),
+        (out_of_memory(4, 16, 1), "The batch is 1 already", False),
+    ],
+)
+def test_a_smaller_batch_is_offered_only_where_it_could_fit(capture, said, offers_a_batch):
+    assert said in wording.answer(capture, verdict_of(capture))
+    assert ("largest batch" in next_command(capture)[0].text) == offers_a_batch
+
+
+def test_autotuning_that_is_lost_beside_the_context_is_not_raised():
+    for trials, is_raised in ((64 * MIB, False), (GIB, True)):
+        spread = PeakRange(low=MIB, high=trials, trials=trials, most_needed=MIB)
+        found = findings.find(made_up(tensor("weights", 1), device={"peak_range": spread}))
+        assert ("autotuning" in [each.id for each in found]) == is_raised
