@@ -259,3 +259,30 @@ def test_without_the_extra_a_script_gets_the_install_line(run_source):
     finished = run_source('import os; os.environ["KERAS_BACKEND"] = "jax"; import keras')
     assert finished.returncode == 1
     assert "pip install '.[jax]'" in flowing(finished.stderr)
+
+
+def test_a_call_of_the_plugins_that_is_not_modelled_is_named(on_jax):
+    source = """
+        import os; os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1"
+        import jax
+        options = {"xla_gpu_enable_command_buffer": "FUSION"}
+        jax.jit(jax.numpy.tanh, compiler_options=options)(jax.numpy.ones(2**20)).block_until_ready()
+    """
+    finished = on_jax(source)
+    assert_refused(finished.returncode, finished.stderr, "does not model cuGraph")
+
+
+def test_an_error_in_a_step_is_the_scripts_though_jax_holds_it_back(on_jax):
+    source = """
+        import jax, keras, numpy as np
+        def refuse(_):
+            raise ValueError("a bad batch")
+        def check(x):
+            return jax.pure_callback(refuse, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        parts = keras.layers.Lambda(check, lambda shape: shape), keras.layers.Dense(8)
+        model = keras.Sequential([keras.Input([8]), *parts])
+        model.compile("sgd", "mse")
+        model.fit(np.ones((8, 8)), np.ones((8, 8)), verbose=0)
+    """
+    [run] = json_of(on_jax(source, KERAS_BACKEND="jax"), status=1)["runs"]
+    assert [reason["id"] for reason in run["verdict_reasons"]] == ["script_failed"]

@@ -5,7 +5,7 @@ import sys
 import venv
 
 import pytest
-from support import ROOT, assert_refused, flowing, requested_peak, tfmem_command
+from support import ROOT, SCRIPTS, assert_refused, flowing, requested_peak, tfmem_command
 
 import tfmem
 from tfmem.job.environments import installed
@@ -50,6 +50,14 @@ def test_an_environment_with_only_jax_gives_the_same_peak_as_tfmems_own(measure,
     for figure in ("peak_bytes", "peak_range_bytes", "peak"):
         assert there["devices"][0][figure] == pytest.approx(here["devices"][0][figure], abs=1024)
     assert f"JAX {installed('jax', python)}" in flowing(str(tfmem.load(there["capture_dir"])))
+
+
+def test_the_stock_ops_of_jax_run_on_its_build_for_cuda_13(once):
+    python = python_of("only-jax")
+    assert installed("jax-cuda13-plugin", python)
+    [run] = once("run", "--card=l4", f"--python={python}", SCRIPTS / "stock_jax_ops.py")["runs"]
+    assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
+    assert "cuFFT, cuSOLVER and cuSPARSE" in flowing(str(tfmem.load(run["capture_dir"])))
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,35 @@
-/* Spares XLA turning its kernels into PTX, as they will never run. Buffers are assigned by then. */
+/* Spares XLA writing its kernels and turning them into PTX, as they will never run. Buffers are
+ * assigned by then.
+ */
 #include <string.h>
 
 #include "simulator.h"
 
 #define COMPILE_TO_PTX "_ZN3xla3gpu5nvptx12CompileToPtxB5cxx11"
+#define FINGERPRINT "_ZN3xla8emitters25GetComputationFingerprintB5cxx11"
 
-/* absl::StatusOr<std::string>, with a string short enough to lie within it. */
+/* A std::string that is short enough to lie within itself. */
 typedef struct {
-    uintptr_t status;
     char *text;
     size_t length;
     char short_text[16];
+} string;
+
+/* absl::StatusOr<std::string> */
+typedef struct {
+    uintptr_t status;
+    string value;
 } result;
+
+static string *short_string(string *made, const char *text)
+{
+    made->text = strcpy(made->short_text, text);
+    made->length = strlen(text);
+    return made;
+}
+
+/* XLA writes one kernel for each fingerprint, so with this it writes one for a whole program. */
+static string *same_fingerprint(string *made) { return short_string(made, "any kernel"); }
 
 static result *(*usual_compile)(result *, void *, void *, void *, void *, void *);
 
@@ -23,8 +41,8 @@ static result *compile(result *made, void *module, void *a, void *b, void *c, vo
         success = usual_compile(made, module, a, b, c, d)->status;
         return made;
     }
-    *made = (result){.status = success, .text = made->short_text, .short_text = "// no code\n"};
-    made->length = strlen(made->text);
+    made->status = success;
+    short_string(&made->value, "// no code\n");
     return made;
 }
 
@@ -35,5 +53,6 @@ EXPORT void tfmemSkipCodeGeneration(void)
     for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++) {
         void *original = replace_call(libraries[i], COMPILE_TO_PTX, compile);
         usual_compile = original ? original : usual_compile;
+        replace_call(libraries[i], FINGERPRINT, same_fingerprint);
     }
 }

@@ -27,6 +27,7 @@ MAKES_HANDLE(__cudaGetKernel) /* CUDA 13's stubs launch through these two */
 SUCCEEDS(__cudaLaunchKernel)
 SUCCEEDS(cudaLaunchKernel)
 SUCCEEDS(cudaLaunchKernelExC)
+SUCCEEDS(cudaLaunchCooperativeKernel)
 SUCCEEDS(cudaFuncSetAttribute)
 MAKES_HANDLE(cudaGetFuncBySymbol)
 
@@ -35,10 +36,11 @@ typedef struct {
     int max_threads, registers, ptx_version, binary_version;
 } function_attributes;
 
-/* CUB picks its algorithm, and so the size of its scratch space, by the PTX version. */
+/* CUB picks its algorithm, and so the size of its scratch space, by the PTX version. From CUDA 13
+ * on it refuses one that it was not built for, and after 7.5 there is one build for each major. */
 EXPORT int cudaFuncGetAttributes(function_attributes *attributes)
 {
-    int version = model()->major * 10 + model()->minor;
+    int version = model()->major * 10 + (model()->major < 8 ? model()->minor : 0);
     *attributes = (function_attributes){0, 0, 0, 1024, 32, version, version};
     return OK;
 }

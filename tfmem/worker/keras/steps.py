@@ -27,8 +27,11 @@ class KerasSteps:
         self._events.stretch = SETUP  # as a step that found no more data has begun and not ended
         self._events.end_stretch(then=_STRETCHES[kind])
 
-    def _end(self, kind: str, results: Any, model: Any) -> None:
-        self._wait_for(results)
+    def _end(self, kind: str, call: Call, results: Any, model: Any) -> None:
+        try:
+            self._wait_for(results)
+        except RuntimeError as error:  # the step's own, which only comes when it is waited for
+            call.fail(error)
         if kind == "train":
             optimizer = getattr(model, "optimizer", None)
             self._events.updated(id(getattr(optimizer, "inner_optimizer", optimizer)))
@@ -40,7 +43,7 @@ class KerasSteps:
         self._begin(kind)
 
     def _on_end(self, kind: str, call: Call) -> None:
-        self._end(kind, call.get(2, "logs"), getattr(call.arguments[0], "_model", None))
+        self._end(kind, call, call.get(2, "logs"), getattr(call.arguments[0], "_model", None))
         call()
 
     def _on_batch(self, kind: str, call: Call) -> Any:
@@ -49,7 +52,7 @@ class KerasSteps:
         self._events.given([call.arguments[1:], call.options])
         self._begin(kind)
         try:
-            self._end(kind, results := call(), call.arguments[0])
+            self._end(kind, call, results := call(), call.arguments[0])
         except Exception as error:
             self._events.step_failed(error)
             raise
