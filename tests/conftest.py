@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +21,7 @@ from hypothesis import settings
 from support import SCRIPTS, TINY_ALBERT, json_of, tfmem_command
 
 from tfmem.device.cards import DEFAULT_CARD, find_card
+from tfmem.job.versions import release
 from tfmem.simulator.environment import simulated_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,8 +39,20 @@ def shared_folder(tmp_path_factory, worker_id):
 def _own_machine(shared_folder):
     """Keeps the tests off this machine's cards, and out of its user's cache."""
     variables = {"CUDA_VISIBLE_DEVICES": "-1", "TFMEM_CACHE_DIR": str(shared_folder / "cache")}
-    with mock.patch.dict(os.environ, variables):
+    with mock.patch.dict(os.environ, variables | _compiled_kernels(shared_folder / "kernels")):
         yield
+
+
+def _compiled_kernels(folder):
+    """TensorFlow compiles a kernel for Keras's first random weight, which most runs then share."""
+    variables = {"TF_JIT_CACHE_DIR": str(folder)}
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            with simulated_environment(find_card(DEFAULT_CARD)) as card:
+                line = [sys.executable, "-c", "import keras; keras.layers.Dense(8).build([1, 8])"]
+                subprocess.run(line, env=card | variables, check=True, capture_output=True)
+    return variables
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +100,11 @@ def with_jax():
 @pytest.fixture(scope="session")
 def companions():
     return _variables_for("companions", "grain")
+
+
+@pytest.fixture(scope="session")
+def tables():
+    return _variables_for("tables", "pandas")
 
 
 @pytest.fixture(scope="session")
@@ -173,18 +192,21 @@ def browser():
 _UNDER_TENSORFLOW_2_19 = {
     "two_cards": "it has NCCL built in",
     "with_its_line[batch_norm_unfused]": "fewer of a step's tensors are traced to their layer",
-    "with_its_line[xla_recompiles]": "the host memory of a compilation is not measured",
     "with_its_line[pool_kept]": "Keras 3.12 keeps a fitted model's tensors after clear_session",
     "raises_nothing[models_kept]": "Keras 3.12 keeps a fitted model's tensors after clear_session",
+}
+_BEFORE_KERAS_3_16 = {
+    "with_its_line[xla_recompiles]": "the host memory of a compilation is not measured",
     "[the weights' gradients]": "the step fails an op later, in the optimizer",
-    "tracing_the_step_and_alike": "Keras 3.12's step is still traced twice",
+    "tracing_the_step_and_alike": "its step is still traced twice",
 }
 
 
 def pytest_collection_modifyitems(items):
-    if not importlib.metadata.version("tensorflow").startswith("2.19."):
-        return
+    tensorflow, keras = (release(importlib.metadata.version(n)) for n in ("tensorflow", "keras"))
+    differences = _UNDER_TENSORFLOW_2_19 if tensorflow == (2, 19) else {}
+    differences = differences | (_BEFORE_KERAS_3_16 if keras < (3, 16) else {})
     for item in items:
-        for part, reason in _UNDER_TENSORFLOW_2_19.items():
+        for part, reason in differences.items():
             if part in item.name:
                 item.add_marker(pytest.mark.xfail(reason=reason, strict=True))

@@ -145,8 +145,10 @@ def test_without_xla_scratch_widens_the_range_and_never_the_need(once):
 def test_under_xla_the_sure_batch_fits_and_the_possible_one_may_not(once, plan, status):
     [row] = once("plan", *plan, status=status)["plans"]
     script = [word for word in plan if not str(word).startswith(("--", "{"))]
-    assert 0 < row["recommended_batch"] <= row["sure_batch"] < row["max_batch"]
-    for batch, doubtful in ((row["sure_batch"], False), (row["max_batch"], True)):
+    assert 0 < row["recommended_batch"] <= row["sure_batch"] <= row["max_batch"]
+    assert row["recommended_batch"] < int(0.9 * row["max_batch"])  # so scratch has lowered it
+    sure = dict.fromkeys((row["sure_batch"], row["recommended_batch"]), False)
+    for batch, doubtful in ({row["max_batch"]: True} | sure).items():
         [result] = once("run", SMALL, *script, str(batch))["runs"]
         assert result["devices"][0]["may_not_fit"] == doubtful
         assert ("may not fit" in first_sentence(tfmem.load(result["capture_dir"]))) == doubtful

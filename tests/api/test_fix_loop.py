@@ -138,12 +138,14 @@ def test_the_printed_lines_give_the_promised_batch(once, tmp_path, remedy):
 
 def test_the_cheapest_set_is_confirmed_by_the_same_flags_on_run(once):
     best = planned(once)["combination"]
-    assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], 3)
+    # Three parts run too, but only if XLA picks algorithms with little scratch.
+    assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], 5)
+    assert best["verdict"] == "fits"
     page = Path(planned(once)["plan_dir"], "plan.md").read_text()
     assert "A sure batch fits whichever algorithms XLA picks" in flowing(page)
     [(_, flags)] = commands_in(page)
-    assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": 3, "batch_size": 900}
-    [result] = once("run", SMALL, "--gradient_accumulation=3", BLOCKS, "keras", "xla", "900")[
+    assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": 5, "batch_size": 900}
+    [result] = once("run", SMALL, "--gradient_accumulation=5", BLOCKS, "keras", "xla", "900")[
         "runs"
     ]
     assert result["verdict"] == best["verdict"]

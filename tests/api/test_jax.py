@@ -261,6 +261,16 @@ def test_without_the_extra_a_script_gets_the_install_line(run_source):
     assert "pip install '.[jax]'" in flowing(finished.stderr)
 
 
+def test_selfcheck_saves_no_reading_of_a_workload_that_failed(tmp_path, with_jax):
+    with simulated_environment(find_card("t4")) as variables:
+        variables |= with_jax | {"CUDA_VISIBLE_DEVICES": "0", "JAX_NUMPY_RANK_PROMOTION": "raise"}
+        flags = ("--backend=jax", "--quick", "--save=card.json")
+        finished = tfmem_command("selfcheck", *flags, env=variables, cwd=tmp_path)
+    assert finished.returncode == 1
+    assert "tfmem: The transformer failed with" in finished.stderr
+    assert not (tmp_path / "card.json").exists()
+
+
 def test_a_call_of_the_plugins_that_is_not_modelled_is_named(on_jax):
     source = """
         import os; os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1"

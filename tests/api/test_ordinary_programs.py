@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, json_of, tfmem_command
+from support import ONE_OP_AT_A_TIME, ROOT, finding_ids, json_of, requested_peak, tfmem_command
+
+from tfmem.device.cards import find_card
+from tfmem.simulator.environment import simulated_environment
 
 PROGRAMS = ROOT / "tests/programs"
 GROUPS = ("inputs", "options", "callbacks", "models", "companions")
@@ -35,7 +38,7 @@ def endings(output):
 )
 def test_each_ends_the_same_way(request, tmp_path, kind, group, devices):
     extras = ["with_jax"] * (kind == "jax" or group == "companions")
-    extras += ["companions"] * (group == "companions")
+    extras += ["companions"] * (group == "companions") + ["tables"] * (group == "inputs")
     paths = (request.getfixturevalue(each).get("PYTHONPATH") for each in extras)
     env = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)) or os.getenv("PYTHONPATH", ""),
@@ -69,3 +72,22 @@ def test_the_table_has_every_callback_that_keras_has(on_card):
     source = "".join(path.read_text() for path in PROGRAMS.glob("*.py"))
     unused = [name for name in on_card(stock_callbacks, count=0) if f".{name}" not in source]
     assert unused == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", GROUPS[:-1])
+def test_the_physical_path_gives_the_simulated_peak_on_the_stand_in(tmp_path, group):
+    """Both run every step, with one op at a time, so that nothing but the path differs."""
+    flags = ("--json", "--memory_policy=greedy", "--steps=1000000")
+    line, env = (
+        (PROGRAMS / "table.py", "keras", group),
+        ONE_OP_AT_A_TIME | {"no_proxy": "127.0.0.1"},
+    )
+    simulated = tfmem_command("run", *flags, SIMULATED, *line, env=env, cwd=tmp_path)
+    with simulated_environment(find_card("t4")) as variables:
+        env = variables | env | {"CUDA_VISIBLE_DEVICES": "0", "TMPDIR": str(tmp_path)}
+        physical = tfmem_command("run", *flags, "--device=gpu", *line, env=env, cwd=tmp_path)
+    [one], [other] = (json_of(each)["runs"] for each in (simulated, physical))
+    assert other["devices"][0]["kind"] == "gpu"
+    assert requested_peak(other) == pytest.approx(requested_peak(one), rel=0.02)
+    assert "autotuning" not in finding_ids(other)

@@ -274,6 +274,7 @@ TORCH_FULL = NEW_TORCH.format("22.80", "120.00")
     [
         ("Epoch 1/9\n" + "\r".join(map(BAR.format, range(400))), FAILED_FIT, "rare large one"),
         ("Epoch 37/90\n", FAILED_FIT, "rare large one"),
+        ("Epoch 12: loss 0.3", FAILED_FIT, "rare large one"),
         ("step 5200, loss 0.3", FAILED_FIT, "rare large one"),
         (" 40%|####      | 360/900 [01:00<02:00,  5.0it/s]", TORCH_FULL, "rare large one"),
         ("Epoch 1/9\n" + BAR.format(1), FAILED_FIT, "batch_size=32"),
@@ -281,7 +282,7 @@ TORCH_FULL = NEW_TORCH.format("22.80", "120.00")
         ("Map: 100%|##########| 900/900 [01:00<00:00,  5.0it/s]", TORCH_FULL, "batch size"),
         ("Epoch 9/9\n" + BAR.format(900) + "\nEpoch 1/9", FAILED_FIT, "clear_session"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_failure_after_many_good_steps_is_not_put_down_to_the_batch(progress, failure, first):
     assert first in explained(f"{progress}\n{failure}")["advice"][0]
@@ -302,6 +303,7 @@ TORCHS_HINT = (
     [
         (JAX_FULL, "export XLA_PYTHON_CLIENT_MEM_FRACTION=.95", "MEM_FRACTION"),
         ("XLA_CLIENT_MEM_FRACTION=.50\n" + JAX_FULL, 'os.environ["XLA_CLIENT_MEM_FRACTION"] = "1.0"', "MEM_FRACTION"),
+        (JAX_FULL, 'os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", ".95")', "MEM_FRACTION"),
         ("jax/_src\n" + CUDNN, "XLA_PYTHON_CLIENT_PREALLOCATE: false", "PREALLOCATE"),
         (CUDNN, "Overriding orig_value setting because the TF_FORCE_GPU_ALLOW_GROWTH environment variable is set.", "memory_growth=True"),
         (TENSORFLOWS_HINT + dump(GIB, 5 * GIB), "Using CUDA malloc Async allocator for GPU: 0", "cuda_malloc_async"),
@@ -311,7 +313,7 @@ TORCHS_HINT = (
         (FAILED_FIT, "Mixed precision compatibility check (mixed_float16): OK", "mixed_float16"),
         (FAILED_FIT, "[[{{node recompute_grad/dense/MatMul}}]]", "recompute(model)"),
     ],
-    ids=range(10),
+    ids=range(11),
 )  # fmt: skip
 def test_what_the_log_shows_was_done_is_not_advised(log, shown, remedy):
     assert remedy in " ".join(explained(log)["advice"])

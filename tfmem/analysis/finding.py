@@ -6,6 +6,7 @@ from tfmem.capture.records import Device
 from tfmem.units import MIB, format_share, format_size
 
 LEAST_AT_STAKE = 16 * MIB
+LEAST_OVERHEAD = 128 * MIB  # of the allocator or of autotuning, as less is lost beside the context
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from tfmem.analysis import groups
-from tfmem.analysis.finding import LEAST_AT_STAKE, Finding, of_peak
+from tfmem.analysis.finding import LEAST_AT_STAKE, LEAST_OVERHEAD, Finding, of_peak
 from tfmem.analysis.generation import cache_copies, holds_copies
 from tfmem.capture.records import BEFORE_THE_TRACE, Capture
-from tfmem.units import MIB, format_share, format_size
+from tfmem.units import format_share, format_size
 
 
 def shared_layers(capture: Capture) -> Iterator[Finding]:
@@ -96,7 +96,7 @@ def kv_cache_copies(capture: Capture) -> Iterator[Finding]:
 def allocator_slack(capture: Capture) -> Iterator[Finding]:
     device = groups.telling_device(capture)
     size = device.slack_bytes
-    if size < max(device.peak_bytes * 0.1, 32 * MIB):
+    if size < max(device.peak_bytes * 0.1, LEAST_OVERHEAD):
         return
     text = (
         f"Allocator slack is {of_peak(size, device)}: a free chunk under twice the size of a "

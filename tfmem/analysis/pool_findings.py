@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from tfmem.analysis import groups
 from tfmem.analysis.batch_share import smaller_batch_may_fit
-from tfmem.analysis.finding import Finding
+from tfmem.analysis.finding import LEAST_OVERHEAD, Finding
 from tfmem.capture.records import Capture
-from tfmem.units import MIB, format_mib, format_share, format_size
+from tfmem.units import format_mib, format_share, format_size
 
 MOSTLY_USED = 0.75  # of a greedy pool, beyond which growth would save little
-_LEAST_TRIALS = 256 * MIB  # less is lost beside the context
 
 
 def fragmentation(capture: Capture) -> Iterator[Finding]:
@@ -127,7 +126,7 @@ def autotuning(capture: Capture) -> Iterator[Finding]:
     spread = device.peak_range
     trials = (spread and spread.trials) or 0
     extra = trials - device.peak_bytes
-    if not spread or extra < max(device.peak_bytes * 0.1, _LEAST_TRIALS):
+    if not spread or extra < max(device.peak_bytes * 0.1, LEAST_OVERHEAD):
         return
     if device.kind != "simulated":
         reach = f"took the allocator to {format_size(trials)}"

@@ -70,7 +70,10 @@ class Selfcheck:
                     stdout_to_stderr=True,
                     changes=Changes(backend="jax"),
                 )
-                return measure_script(script, make_target(target), *self._running).capture
+                capture = measure_script(script, make_target(target), *self._running).capture
+                if capture.script and capture.script.error and not capture.failure:
+                    raise TfmemError(f"The {name} failed with {capture.script.error}.")
+                return capture
             options = {"model": "albert-base-v2", **_WORKLOADS[name], **target}
             jobs = make_jobs(options.pop("model"), options)
             return measure_all(jobs, *self._running, cache=False)[0].capture

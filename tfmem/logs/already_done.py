@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-_IS = r"[\"'\]\s=:]{1,8}"  # between a variable and its value, in a shell, in Python or in YAML
+_IS = r"[\"'\]\s=:,]{1,8}"  # between a variable and its value, in a shell, Python or YAML
 
 # TensorFlow's and PyTorch's errors suggest their allocators' settings, which is not using them.
 SIGNS = {

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _DONE_OF = r"(?P<done>\d{1,9})/(?P<of>\d{1,9})"
-# Keras's bar, tqdm's, a script's own line with a loss, and the start of an epoch.
+# Keras's bar, tqdm's, a script's own line with a loss, and an epoch's start or its loss.
 LINES = (
     rf"(?<![\d/]){_DONE_OF} (?:\[[=>.]{{9,40}}\]|\u2501{{9,40}}).{{0,120}}loss",
     rf"%\|[^|]{{0,200}}\| {_DONE_OF} \[",
     r"(?i)\b(?:global_)?(?:step|iter|iteration)[ :=#]{1,3}(?P<done>\d{1,9})\b.{0,120}loss",
-    r"Epoch (?P<epoch>\d{1,6})/\d",
+    r"(?:Epoch|\bepoch)[ :=\[]{1,3}(?P<epoch>\d{1,6})(?:/\d|\b(?=.{0,120}[Ll]oss))",
 )
 _MANY_STEPS = 20
 _LOOK_BACK = 50_000  # characters, which is past any traceback

@@ -210,18 +210,20 @@ class BatchSearch:
         else:
             row.verdict = self.verdict_at(1)
         if row.verdict.has("xla_scratch"):
-            row.sure_batch, row.why_unsure = self._sure_batch()
+            row.sure_batch, row.why_unsure = self._sure_batch(largest)
             row.recommended_batch = min(row.recommended_batch, row.sure_batch or largest)
         if row.verdict.has("card_size"):
             row.sure_batch, row.why_unsure = None, "it depends on the card."
         if row.verdict.has("guessed_workspace"):
             row.sure_batch, row.why_unsure = None, "it depends on a workspace that is guessed."
+        if not is_rough and row.sure_batch and self.examined(largest).convolves:
+            # A smaller batch can be in doubt where a larger is not, as it leaves room to try more.
+            row.recommended_batch = self._sure_batch(row.recommended_batch)[0] or row.sure_batch
         if not is_rough:
             row.asked_verdict = self.verdict_at(asked or 1)
 
-    def _sure_batch(self) -> tuple[int | None, str | None]:
-        """The batch that fits whichever algorithms XLA finds fastest, or why that is unknown."""
-        batch = self.fits
+    def _sure_batch(self, batch: int) -> tuple[int | None, str | None]:
+        """One up to this that fits whichever algorithms XLA picks, or why that is unknown."""
         for share in _SHARES:
             trial = self.examined(batch)
             if trial.scratch and trial.scratch.is_assumed:

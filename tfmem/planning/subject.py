@@ -27,6 +27,7 @@ class Trial(NamedTuple):
     samples: int | None = None  # beyond which a larger batch would be the same
     scratch: Scratch | None = None
     why_unsure: str | None = None  # why the scratch had to be assumed
+    convolves: bool = False  # under XLA
     invented_ops: Sequence[str] = ()
     seconds: float | None = None
 
@@ -45,12 +46,13 @@ class Trial(NamedTuple):
 
 
 def trial_of(capture: Capture) -> Trial:
-    evidence, ranges = evidence_of(capture), (each.peak_range for each in capture.devices)
+    evidence, ranges = evidence_of(capture), [d.peak_range for d in capture.devices if d.peak_range]
     return Trial(
         judge(evidence),
         peaks=[device.peak_bytes for device in capture.devices] if capture.outcome == "ok" else (),
         scratch=evidence.scratch,
-        why_unsure=next((each.why_unknown for each in ranges if each and each.why_unknown), None),
+        why_unsure=next((each.why_unknown for each in ranges if each.why_unknown), None),
+        convolves=any(each.largest_convolution for each in ranges),
         invented_ops=capture.invented_ops,
     )
 

@@ -117,6 +117,8 @@ def _one(answers: Answers, row: Row) -> Iterator[Block]:
         return
     each = f" on each card, {row.max_batch * row.gpus:,} in all" if row.gpus > 1 else ""
     advice = f" Use {row.recommended_batch:,}, for {HEADROOM:.0%} headroom."
+    if row.recommended_batch != with_headroom(row.max_batch):
+        advice = f" Use {row.recommended_batch:,}, which fits whichever algorithms XLA picks."
     advice = "" if row.limited_by == "data" else advice
     batch = f"a batch of {row.max_batch:,}{length}{each}"
     answer = f"On {_place(row)}, {row.model} fits {batch}."

@@ -12,14 +12,14 @@ from tfmem.job.channel import Channel, channel_to_parent
 from tfmem.job.protocol import Job, Opened, Refusal
 from tfmem.job.source import HubModel, Script
 from tfmem.job.versions import require_tf_keras, require_tf_models
-from tfmem.simulator.environment import outrank_nvidias_libraries
+from tfmem.simulator.environment import is_simulated, outrank_nvidias_libraries
 from tfmem.simulator.file_shield import require_shield
 from tfmem.worker import error_boundary, patches  # noqa: F401 (it checks each library's names)
 
 
 def _do(job: Job, folder: Path, channel: Channel) -> None:
     confined = require_shield() if job.kind == "simulated" and job.source.runs_users_code else True
-    if job.kind == "simulated":
+    if is_simulated():
         outrank_nvidias_libraries()
     if isinstance(job.source, Script) and job.purpose == "script":
         from tfmem.worker.frameworks import Frameworks

@@ -10,7 +10,7 @@ from tfmem.capture.scripts import Clues, HostCopy, LargestCall, ScriptPhase
 from tfmem.keras_arguments import KERAS_BATCH_SIZE, first_array, flatten, leading_sizes
 from tfmem.worker.keras import layer_calls
 from tfmem.worker.keras.layer_calls import LayerCall
-from tfmem.worker.keras.model_copies import ModelCopies, bytes_of
+from tfmem.worker.keras.model_copies import ModelCopies, bytes_of, weights_of
 from tfmem.worker.script.padding import padding
 from tfmem.worker.script.phases import place_of_call
 from tfmem.worker.stack import name_of_line
@@ -88,8 +88,8 @@ def _host_copies(callback: Any, model: Any, where: str) -> list[HostCopy]:
     """
     kinds = {kind.__name__ for kind in type(callback).__mro__}
     if "TensorBoard" in kinds and callback.histogram_freq and "tensorflow" in sys.modules:
-        values = max((math.prod(each.shape) for each in model.weights), default=0)
+        values = max((math.prod(each.shape) for each in weights_of(model)), default=0)
         return [HostCopy("histograms", where, values * _HISTOGRAM_BYTES_A_VALUE)]
     if "EarlyStopping" in kinds and callback.restore_best_weights:
-        return [HostCopy("best_weights", where, 2 * bytes_of(model.weights))]
+        return [HostCopy("best_weights", where, 2 * bytes_of(weights_of(model)))]
     return []

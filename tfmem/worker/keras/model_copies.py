@@ -31,11 +31,16 @@ class _Life:
 
     def describe(self) -> None:
         if (model := self.model()) is not None and getattr(model, "built", False):
-            weights = model.weights
+            weights = weights_of(model)
             self.shapes = tuple(tuple(each.shape) for each in weights)
             self.variables, self.bytes = frozenset(map(id, weights)), bytes_of(weights)
             slots = getattr(getattr(model, "optimizer", None), "variables", ())
             self.bytes += bytes_of(slots() if callable(slots) else slots)
+
+
+def weights_of(model: Any) -> list[Any]:
+    """Less the vocabularies that tf-keras lists among them."""
+    return [each for each in model.weights if hasattr(each, "shape")]
 
 
 def bytes_of(variables: Any) -> int:
