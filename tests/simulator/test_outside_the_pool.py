@@ -92,8 +92,21 @@ def build():
 """
 
 
-def test_a_dtype_that_the_card_lacks_is_the_users_answer(tmp_path, with_jax):
+@pytest.mark.parametrize(
+    ("dtype", "card", "said"),
+    [
+        ("bfloat16", "t4", "A t4 has no bfloat16"),
+        pytest.param("mixed_float16", "p40", "A p40 cannot do", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dtype_that_the_card_lacks_is_the_users_answer(tmp_path, with_jax, dtype, card, said):
     (tmp_path / "net.py").write_text(TRANSFORMER)
-    line = ("--model=net.py:build", "--backend=jax", "--precision=bfloat16", "--card=t4")
+    line = ("--model=net.py:build", "--backend=jax", f"--precision={dtype}", f"--card={card}")
     finished = tfmem_command("diagnose", *line, cwd=tmp_path, env=with_jax)
-    assert_refused(finished.returncode, finished.stderr, "A t4 has no bfloat16", "float16")
+    assert_refused(finished.returncode, finished.stderr, said, "float16")
+
+
+def test_a_card_that_is_too_new_for_tensorflow_is_named_as_the_cause(run_source):
+    source = "import tensorflow as tf; tf.function(tf.tanh, jit_compile=True)(tf.ones(999))"
+    finished = run_source(source, "--card=b200", "train.py")
+    assert_refused(finished.returncode, finished.stderr, "sm_100", "too old for this card")

@@ -8,7 +8,7 @@ from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
 from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.capture.verdicts import Reason, Verdict
-from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, bfloat16_advice, sold_as
+from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_as
 from tfmem.text import join_words, plural
 from tfmem.units import GIB, format_mib, format_size
 
@@ -155,7 +155,7 @@ def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
         how = script.error or f"status {script.exit_status}"
         advice = "Put that right, and run it again."
         was_altered = script.invented_reads or any(each.shortened for each in script.phases)
-        if lack := bfloat16_advice(script.error):
+        if lack := dtype_advice(script.error):
             advice = f"This card {lack}"
         elif is_simulated and was_altered:
             advice = (

@@ -119,11 +119,15 @@ def sold_as(name: str) -> list[Card]:
     return [card for card in cards if card.capability == capability] or cards
 
 
-def bfloat16_advice(error: object) -> str | None:
-    """What to tell someone whose card has refused a product in bfloat16, if that is the error."""
-    if not re.search(r"Unsupported algorithm on the current device\S* ALG_DOT_BF16", str(error)):
-        return None
-    return (
+def dtype_advice(error: object) -> str | None:
+    """What to tell someone whose card has refused a product in 16 bits, if that is the error."""
+    found = re.search(r"Unsupported algorithm on the current device\S* ALG_DOT_(B?F16)", str(error))
+    if found and found[1] == "F16":
+        return (
+            "cannot do JAX's attention in float16, which came with compute capability 7.0. Use "
+            "float32, or a newer card, such as a t4."
+        )
+    return found and (
         "has no bfloat16, which came with compute capability 8.0. Use float16 or mixed_float16, "
         "or a newer card, such as an l4."
     )

@@ -26,6 +26,7 @@ from tfmem.launch.progress import Progress
 from tfmem.simulator.file_shield import Shield
 
 _OVERFLOW = re.compile(r"Check failed: .*(?:element_count|FastBoundsCheck|int32|numeric_limits).*")
+_TOO_NEW = re.compile(r"PTX version [\d.]+ does not support target '\w+'")
 _LAST_WORDS = 8192  # bytes of the log
 _DRIVER_STOPPED, _DRIVERS_REASON = 86, re.compile(r"^tfmem-driver: (.*)", re.MULTILINE)
 _Reply = TypeVar("_Reply")
@@ -143,6 +144,12 @@ class Worker:
         last_words = self.log.read_bytes()[-_LAST_WORDS:].decode(errors="replace")
         if status == -signal.SIGABRT and (check := _OVERFLOW.search(last_words)):
             return OverflowCrashError(self._doing, check[0], status)
+        if status and (reason := _TOO_NEW.search(last_words)):
+            what = (
+                f"TensorFlow's compiler failed ({reason[0]}). This TensorFlow is too old for this "
+                "card, real or simulated. Use a newer one, or --backend=jax"
+            )
+            return DriverStopError(self._doing, what, status)
         if status == _DRIVER_STOPPED and (reason := _DRIVERS_REASON.search(last_words)):
             return DriverStopError(self._doing, reason[1], status)
         return CrashError(self._doing, _describe_exit(status, self._timeout), status)

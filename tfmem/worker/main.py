@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tfmem.device.cards import bfloat16_advice
+from tfmem.device.cards import dtype_advice
 from tfmem.job.channel import Channel, channel_to_parent
 from tfmem.job.protocol import Job, Opened, Refusal
 from tfmem.job.source import HubModel, Script
@@ -47,7 +47,7 @@ def main(folder: Path) -> NoReturn:
         _do(job, folder, channel)
     except (Exception, error_boundary.Abandoned) as error:
         card = f"A {job.target.simulated_card.name}" if job.kind == "simulated" else "This card"
-        lack = bfloat16_advice(error)
+        lack = dtype_advice(error)
         channel.send(
             Refusal("usage", f"{card} {lack}") if lack else error_boundary.refusal_for(error)
         )

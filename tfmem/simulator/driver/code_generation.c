@@ -50,6 +50,7 @@ static result *compile(result *made, void *module, void *a, void *b, void *c, vo
 EXPORT void tfmemSkipCodeGeneration(void)
 {
     static const char *libraries[] = {FRAMEWORK, "libtensorflow_cc.so.2"};
+    name_llvm_errors();
     for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++) {
         void *original = replace_call(libraries[i], COMPILE_TO_PTX, compile);
         usual_compile = original ? original : usual_compile;

@@ -160,6 +160,7 @@ void *replace_call(const char *library, const char *prefix, void *replacement);
 /* stops.c */
 _Noreturn void stop(const char *reason, const char *detail);
 void name_unmodelled_calls(void);
+void name_llvm_errors(void);
 
 /* cuda_memory.c */
 bool is_device_address(address_t address);

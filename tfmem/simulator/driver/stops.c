@@ -36,6 +36,21 @@ static char *explain_missing(void)
     return error;
 }
 
+/* Outside XLA, LLVM would give its reason past the log, and crash. */
+static void explain_llvm_error(void *data UNUSED, const char *reason)
+{
+    stop("TensorFlow's compiler failed: ", reason);
+}
+
+void name_llvm_errors(void)
+{
+    void *library = dlopen(FRAMEWORK, RTLD_LAZY | RTLD_NOLOAD);
+    void (*install)(void *, void *) =
+        library ? dlsym(library, "_ZN4llvm27install_fatal_error_handlerEPFvPvPKcbES0_") : NULL;
+    if (install)
+        install(explain_llvm_error, NULL);
+}
+
 void name_unmodelled_calls(void)
 {
     replace_call(FRAMEWORK, "dlerror", explain_missing);
