@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.speed import inputs
-from benchmarks.speed.timing import Cost, Line, alternately, python
+from benchmarks.speed.timing import Cost, Line, alternately, python, seconds_until
 from tfmem.device.cards import DEFAULT_CARD, find_card
 from tfmem.simulator.environment import simulated_environment
 from tfmem.traces.xplane import find_traces
@@ -131,6 +131,9 @@ def plan_script() -> Iterator[Line]:
     for name, more in (("`plan`", []), ("`plan --remedies`", ["--remedies"])):
         cost = python("-m", "tfmem.plan", "--nocache", *flags, *more, *script)
         yield Line(f"{name} mlp.py / one `run` of it", cost.seconds, "s", once.seconds)
+    asked = ("--nocache", "--card=t4", "--remedies", "--batch_size=256")
+    first = seconds_until("A batch of 256 fits", "-m", "tfmem.plan", *asked, *script)
+    yield Line("its first answer with `--batch_size` / the same", first, "s", once.seconds)
 
 
 def cudnn() -> Iterator[Line]:

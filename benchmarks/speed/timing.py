@@ -1,6 +1,7 @@
 """Timing a command, and a line of the table."""
 
 import contextlib
+import signal
 import statistics
 import subprocess
 import sys
@@ -46,6 +47,18 @@ def python(
     """The median cost of running Python with these arguments."""
     line = [sys.executable, *map(str, arguments)]
     return _median([_once(line, env, status) for _ in range(times)])
+
+
+def seconds_until(words: str, *arguments: object) -> float:
+    """How long Python takes to print these words. It is then interrupted."""
+    line, started = [sys.executable, *map(str, arguments)], time.perf_counter()
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        if not any(words.encode() in each for each in process.stdout or ()):
+            raise SystemExit(f"{' '.join(line)} never printed {words!r}.")
+        seconds = time.perf_counter() - started
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    return seconds
 
 
 def alternately(
