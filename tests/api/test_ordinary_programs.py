@@ -15,7 +15,7 @@ PROGRAMS = ROOT / "tests/programs"
 GROUPS = ("inputs", "options", "callbacks", "models", "companions")
 SIMULATED, CPU = "--card=t4", "--device=cpu"
 MORE = [
-    *(("tensorflow", group, [CPU]) for group in ("options", "callbacks", "companions")),
+    *(("tensorflow", group, [CPU]) for group in GROUPS if group != "models"),
     *(("tf_keras", group, [SIMULATED, CPU]) for group in ("callbacks", "models")),
     *(("tf_keras", group, [CPU]) for group in ("inputs", "options")),
 ]
@@ -28,8 +28,8 @@ def endings(output):
 @pytest.mark.parametrize(
     ("kind", "group", "devices"),
     [
-        *(("tensorflow", group, [SIMULATED, CPU]) for group in ("inputs", "models")),
-        *(("tensorflow", group, [SIMULATED]) for group in ("options", "callbacks", "companions")),
+        ("tensorflow", "models", [SIMULATED, CPU]),
+        *(("tensorflow", group, [SIMULATED]) for group in GROUPS if group != "models"),
         *(("jax", group, [SIMULATED]) for group in GROUPS),
         *(("tf_keras", group, [SIMULATED]) for group in ("inputs", "options")),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE),
