@@ -48,6 +48,12 @@ class _Marks:
     backward: list[range] = field(default_factory=list)
     gradients: list[tuple[Any, Any]] = field(default_factory=list)  # with their variables
     is_outermost: bool = False
+    sites: dict[str, int | None] = field(default_factory=dict)  # by op name
+
+    @property
+    def are_worth_notes(self) -> bool:
+        """Not those of a branch of the optimizer's, whose ops are renamed when it is inlined."""
+        return bool(self.calls or self.backward or self.is_outermost)
 
 
 class GraphWatcher:
@@ -69,6 +75,12 @@ class GraphWatcher:
         by_a_call = any(f.f_code.co_name == "_on_function" for f in frames(sys._getframe()))
         if self.active and by_a_call and not tf.inside_function():
             self._marks[graph].is_outermost = True
+        # An op's traceback is safe to read only before its graph can run. XLA, compiling it on
+        # another thread, would hold the traceback's lock and wait for Python's.
+        if self.sites and (marks := self._marks.get(graph)) and marks.are_worth_notes:
+            ops = graph.get_operations()
+            sites = _sites(self.sites, ops, marks, _roles(ops, marks))
+            marks.sites = {op.name: site for op, site in zip(ops, sites, strict=True)}
         return graph
 
     def _graph(self) -> Any:
@@ -116,14 +128,13 @@ class GraphWatcher:
         notes: dict[str, OpNote] = {}
         marked, self._marks = self._marks, defaultdict(_Marks)  # as a thread may be tracing
         for graph, marks in list(marked.items()):
-            if not marks.calls and not marks.backward and not marks.is_outermost:
-                continue  # a branch of the optimizer's, whose ops are renamed when it is inlined
+            if not marks.are_worth_notes:
+                continue
             ops = graph.get_operations()
             roles = _roles(ops, marks)
             layers = self._layers(ops, marks, roles)
-            sites = _sites(self.sites, ops, marks, roles) if self.sites else [None] * len(ops)
-            for op, role, layer, site in zip(ops, roles, layers, sites, strict=True):
-                notes[op.name] = OpNote(role, layer, *_first_output(op), site)
+            for op, role, layer in zip(ops, roles, layers, strict=True):
+                notes[op.name] = OpNote(role, layer, *_first_output(op), marks.sites.get(op.name))
         return notes
 
     def _layers(self, ops: list[Any], marks: _Marks, roles: list[Role]) -> list[str]:
