@@ -13,6 +13,7 @@ from unittest import mock
 import msgspec
 import pytest
 
+import tfmem
 from tfmem.capture.records import Capture, Device, ModelFacts, Tensor
 from tfmem.capture.store import write_capture
 from tfmem.capture.workload import Workload
@@ -92,6 +93,18 @@ def json_of(finished, status=0):
 def flowing(text):
     """The text without the line breaks that wrapping put in."""
     return " ".join(text.split())
+
+
+def details_of(run):
+    return flowing(tfmem.load(run["capture_dir"]).details())
+
+
+def assert_one_screen(text):
+    """Returns its lines. A path or a command may be longer, as it has to stay whole."""
+    lines = text.splitlines()
+    assert len(lines) <= 30, text
+    assert [line for line in lines if line[80:] and not re.search("/|^  tfmem ", line)] == []
+    return lines
 
 
 def first_sentence(report):

@@ -11,11 +11,13 @@ from tfmem.errors import TfmemError, TooLateError, UsageError
 from tfmem.version import __version__
 
 if TYPE_CHECKING:
+    from tfmem.api.assertion import assert_fits
     from tfmem.api.diagnose import profile
     from tfmem.api.explain import Explanation, explain_error
     from tfmem.api.plan import what_fits
     from tfmem.api.report import load
     from tfmem.api.results import Plan, Report
+    from tfmem.api.run import profile_script
     from tfmem.device.settings import LogicalDevice, configure
     from tfmem.live.callback import MemoryCallback
     from tfmem.live.guard import OomGuard, TooManySkipsError
@@ -34,11 +36,13 @@ __all__ = [
     "TooManySkipsError",
     "UsageError",
     "__version__",
+    "assert_fits",
     "configure",
     "explain_error",
     "isolate",
     "load",
     "profile",
+    "profile_script",
     "track",
     "what_fits",
 ]
@@ -46,6 +50,8 @@ __all__ = [
 # Each is imported when it is first used, as a worker may be where their libraries are not.
 _MODULES = {
     "profile": "api.diagnose",
+    "profile_script": "api.run",
+    "assert_fits": "api.assertion",
     "Explanation": "api.explain",
     "explain_error": "api.explain",
     "what_fits": "api.plan",

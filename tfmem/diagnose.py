@@ -2,7 +2,8 @@
 
 Runs a model and shows where its GPU memory goes: the CUDA context, the idle
 pool and the live tensors, and what the peak is made of. Without a GPU it uses
-a simulated card. Exit status 3 means that the workload does not fit.
+a simulated card. Exit status 3 means that the workload does not fit, and 4
+that it is past --fail_above or --fail_growth, or may be.
 """
 
 import sys
@@ -10,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfmem.cli import command, flags, output
+from tfmem.cli import command, flags
+from tfmem.cli.output import Output
 from tfmem.errors import UsageError
 
 _QUESTION = flags.WORKLOAD | flags.TARGET
@@ -22,18 +24,19 @@ def _diagnose(values: Any, rest: list[str]) -> int:
     from tfmem.render.progress import progress_on_stderr
 
     command.refuse_arguments(rest)
-    command.check_page_path(values.html)
+    output = Output(values)
     options = flags.without_unchosen(flags.options(values, _QUESTION), values)
     if not options["model"]:
         raise UsageError("Name a model, as in --model=albert-base-v2. See --help.")
     jobs = make_jobs(options.pop("model"), options)
     with progress_on_stderr() as progress:
         runs = measure_all(jobs, Path(values.output_dir), progress, values.timeout, values.cache)
-    return command.status_of(output.show(runs, values), values.strict)
+    verdict, gate = output.show(runs), output.gate_status(runs)
+    return command.status_of(verdict, values.strict, gate)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    table = _QUESTION | flags.RUNNING | flags.CACHE | flags.STRICT | flags.OUTPUT
+    table = _QUESTION | flags.RUNNING | flags.CACHE | flags.STRICT | flags.GATE | flags.OUTPUT
     return command.run_command(_diagnose, table, __doc__, argv)
 
 

@@ -1,4 +1,4 @@
-"""Usage: python -m tfmem.explain [FILE...] [--json]
+"""Usage: python -m tfmem.explain [FILE...] [--details] [--json]
 
 Reads the log of a run that failed, from files or standard input, and gives the
 cause, the evidence and what to do. It knows TensorFlow, JAX, PyTorch, fairseq
@@ -38,12 +38,13 @@ def _explain(values: Any, paths: list[str]) -> int:
     if values.json:
         command.print_json(explanation.to_dict())
     else:
-        command.print_text(str(explanation))
+        command.print_text(explanation.details() if values.details else str(explanation))
     return command.ANSWERED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(_explain, {"json": flags.OUTPUT["json"]}, __doc__, argv)
+    table = {name: flags.OUTPUT[name] for name in ("json", "details")}
+    return command.run_command(_explain, table, __doc__, argv)
 
 
 if __name__ == "__main__":

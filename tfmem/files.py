@@ -32,3 +32,8 @@ def plain_temporary_root() -> str:
     roots = [os.path.realpath(each) for each in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
     plain = (root for root in roots if not re.search(r"[\s:;$'\"\\]", root))
     return next((root for root in plain if os.access(root, os.W_OK)), roots[0])
+
+
+def from_here(path: Path) -> str:
+    """The path as it is shortest to type, if it lies under the working folder."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")

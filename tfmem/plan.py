@@ -89,11 +89,11 @@ def _status(row: Row, answers: Answers, strict: bool) -> int:
     return command.status_of(verdict, strict)
 
 
-def _show_first_fix(values: Any, first: Combination) -> None:
+def _show_first_fix(values: Any, first: Combination, is_simulated: bool) -> None:
     from tfmem.render.remedies_report import first_fix_blocks
     from tfmem.render.terminal import as_text
 
-    text = as_text(first_fix_blocks(first)) + "\n"
+    text = as_text(first_fix_blocks(first, is_simulated)) + "\n"
     if values.json or values.format != "text":  # for which stdout is one whole document
         print(text, end="", file=sys.stderr, flush=True)
     else:
@@ -106,7 +106,8 @@ def _show(plan: Any, values: Any) -> None:
         if values.json:
             command.print_json(plan.to_dict())
         else:
-            text = {"text": plan.__str__, "csv": plan.to_csv, "markdown": plan.to_markdown}
+            as_text = plan.details if values.details else plan.__str__
+            text = {"text": as_text, "csv": plan.to_csv, "markdown": plan.to_markdown}
             command.print_text(text[values.format]())
     finally:
         if values.html:

@@ -4,7 +4,8 @@
 
 Runs your script, unchanged, and shows where its GPU memory goes. Without a GPU
 it uses a simulated card, and then shortens each loop and changes none of your
-files. The exit status is the script's, or 3 if it does not fit.
+files. The exit status is the script's, or 3 if it does not fit, or 4 if it is
+past --fail_above or --fail_growth, or may be.
 """
 
 import functools
@@ -13,9 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfmem.capture.workload import BACKENDS
-from tfmem.cli import command, flags, output, scripts
-from tfmem.errors import require_choice, require_count
+from tfmem.cli import command, flags, scripts
+from tfmem.cli.output import Output
 
 _FLAGS = (
     {"steps": (int, None, "Stop after this many training steps, and shorten no loop.")}
@@ -45,6 +45,7 @@ _FLAGS = (
         ),
     }
     | flags.STRICT
+    | flags.GATE
     | flags.OUTPUT
 )
 
@@ -55,14 +56,11 @@ def _run(line: list[str], values: Any, _: list[str]) -> int:
     from tfmem.render.progress import lines_on_stderr
 
     policy_given = bool(values["memory_policy"].present)
+    is_a_document = values.json or values.format != "text"  # which has stdout to itself
     script = scripts.script_of(
-        line, values, steps=values.steps, stdout_to_stderr=values.json, policy_given=policy_given
+        line, values, steps=values.steps, stdout_to_stderr=is_a_document, policy_given=policy_given
     )
-    if values.backend is not None:
-        require_choice("backend", values.backend, BACKENDS)
-    if values.steps is not None:
-        require_count("steps", values.steps, 10**9)
-    command.check_page_path(values.html)
+    output = Output(values)
     target = make_target(flags.options(values, flags.TARGET))
     try:
         run = measure_script(
@@ -70,11 +68,11 @@ def _run(line: list[str], values: Any, _: list[str]) -> int:
         )
     except NothingRanError as error:
         return command.complain(str(error), error.status or command.ERROR)
-    if not values.json:
+    if not is_a_document:
         print()
     assert run.capture.script
-    verdict = output.show([run], values)
-    return command.status_of(verdict, values.strict, run.capture.script.exit_status)
+    verdict, gate = output.show([run]), output.gate_status([run])
+    return command.status_of(verdict, values.strict, run.capture.script.exit_status or gate)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -46,6 +46,11 @@ def first_line(text: object, most: int = 300) -> str:
     return line if len(line) <= most else line[: most - 3] + "..."
 
 
+def tail(path: str, width: int) -> str:
+    """The end of a path, which is the part that tells it from others."""
+    return path if len(path) <= width else "..." + path[3 - width :]
+
+
 def error_line(error: object) -> str:
     """The line of an error that says what went wrong. TensorFlow puts a stack around it."""
     message = str(getattr(error, "message", error))

@@ -65,6 +65,14 @@ def format_mib(size: float | None) -> str:
     return f"{size / MIB:.1f} MiB" if abs(size) >= MIB / 10 else "<0.1 MiB"
 
 
+def format_beside(size: float, whole: float) -> str:
+    """A part, in the unit that its whole has in a sentence."""
+    if whole < GIB:
+        return format_mib(size) if whole >= MIB else format_size(size)
+    small = "<0.1 GiB" if size > 0 else "-0.1 GiB"
+    return f"{size / GIB:,.1f} GiB" if abs(size) >= GIB / 20 or not size else small
+
+
 def format_share(part: float, whole: float) -> str:
     share = part / whole if whole else 0.0
     if 0.995 <= share < 1:

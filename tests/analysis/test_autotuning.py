@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import (
     BLOCKS_PLAN,
     SCRIPTS,
+    details_of,
     finding_ids,
     first_sentence,
-    flowing,
     json_of,
     tfmem_command,
 )
@@ -39,7 +39,7 @@ def _cudnn():
 
 
 def text_of(run):
-    return flowing(str(tfmem.load(run["capture_dir"])))
+    return details_of(run)
 
 
 def filter_gradients_graph():

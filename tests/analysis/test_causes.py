@@ -1,15 +1,12 @@
 """Each cause of a high peak is named at the top, and the fix that is given removes it."""
 
 import pytest
-from support import SCRIPTS, finding_ids, flowing, made_up, slow, tensor
+from support import SCRIPTS, assert_one_screen, finding_ids, flowing, made_up, saved, slow, tensor
 
 import tfmem
 from tfmem.analysis import findings
 from tfmem.analysis.cause_findings import RULES
-from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Failure, PeakRange
-from tfmem.render import wording
-from tfmem.render.next_command import next_command
 from tfmem.units import GIB, MIB
 from tfmem.worker.script.padding import PaddingMeter
 
@@ -40,7 +37,7 @@ def test_a_cause_is_named_with_its_line_and_its_fix_works(once, with_jax, case):
     env = with_jax | {"KERAS_BACKEND": "jax"} if case.startswith("jax ") else None
     [before], [after] = (once("run", *line, *more, env=env)["runs"] for more in ([], ["repaired"]))
     assert {rule.__name__ for rule in RULES}.intersection(finding_ids(before)) == {name}
-    top = flowing(" ".join(str(tfmem.load(before["capture_dir"])).splitlines()[:15]))
+    top = flowing(" ".join(assert_one_screen(str(tfmem.load(before["capture_dir"])))[:15]))
     assert words in top
     assert "causes.py, line " in top.partition(" - ")[2]
     assert after["verdict"] == "fits"
@@ -84,9 +81,12 @@ def out_of_memory(weights, activations, batch):
         (out_of_memory(4, 16, 1), "The batch is 1 already", False),
     ],
 )
-def test_a_smaller_batch_is_offered_only_where_it_could_fit(capture, said, offers_a_batch):
-    assert said in wording.answer(capture, verdict_of(capture))
-    assert ("largest batch" in next_command(capture)[0].text) == offers_a_batch
+def test_a_smaller_batch_is_offered_only_where_it_could_fit(
+    tmp_path, capture, said, offers_a_batch
+):
+    text = flowing(str(tfmem.load(saved(capture, tmp_path / "run"))))
+    assert said in text
+    assert ("largest batch" in text) == offers_a_batch
 
 
 def test_autotuning_that_is_lost_beside_the_context_is_not_raised():

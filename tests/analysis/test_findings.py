@@ -75,7 +75,7 @@ def test_a_comparison_names_what_accounts_for_the_difference():
         model={"parameters": 335 * 10**6, "hidden_size": 1024},
     )
     text = explain_difference([deep, wide])
-    assert text.startswith("wide peaks 2.0 GiB higher than deep though it has fewer parameters")
+    assert text.startswith("wide peaks 2,048 MiB higher than deep though it has fewer parameters")
     assert "6.0 GiB more on feed-forward activations, against 4.0 GiB less on weights" in text
     assert "wider (2,048 to 1,024)" in text
 
@@ -86,5 +86,5 @@ def test_what_was_not_counted_is_not_shown_as_a_count(tmp_path):
     report = tfmem.load(saved(capture, tmp_path / "capture"))
     [device] = report.to_dict()["runs"][0]["devices"]
     assert (device["kv_cache_copies"], device["prompt_logits_bytes"]) == (None, None)
-    assert "logits unknown" in flowing(str(report))
-    assert "1.0 MiB trainable" in flowing(str(report))
+    assert "logits unknown" in flowing(report.details())
+    assert "1.0 MiB trainable" in flowing(report.details())

@@ -7,6 +7,7 @@ import pytest
 from support import (
     ROOT,
     TINY_ALBERT,
+    details_of,
     finding_ids,
     flowing,
     json_of,
@@ -40,8 +41,8 @@ def test_the_parts_add_up(albert):
 
 def test_the_report_opens_with_its_answer_and_fits_a_terminal(albert, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    text = str(tfmem.load(albert["capture_dir"]))
-    assert flowing(text).startswith("On a simulated v100-32gb, albert-base-v2 needs 45 MiB once")
+    text = tfmem.load(albert["capture_dir"]).details()
+    assert flowing(text).startswith("albert-base-v2 fits on a simulated v100-32gb. It needs")
     assert "greedy pool of 30.4 GiB" in flowing(text)
     assert "tfmem.configure(memory_growth=True)" in text
     assert "Independent ops run in no fixed order" in flowing(text)
@@ -54,7 +55,7 @@ def test_a_limit_is_a_hard_cap_with_the_context_on_top(diagnose):
     [device] = run["devices"]
     assert device["pool_bytes"] == GIB
     assert device["process_bytes"] == pytest.approx(1.3 * GIB, rel=0.01)
-    assert "hard cap, with the context on top" in flowing(str(tfmem.load(run["capture_dir"])))
+    assert "hard cap, with the context on top" in details_of(run)
 
 
 def test_the_physical_path_takes_the_greedy_pool_that_growth_reported(tiny, tmp_path):
@@ -83,7 +84,7 @@ def test_not_fitting_is_a_result(diagnose):
     assert failure["requested_bytes"] >= 512 * 128 * 128 * 4
     report = tfmem.load(run["capture_dir"])
     assert not report.fits
-    assert failure["op"] in "".join(str(report).split())
+    assert failure["op"] in "".join(report.details().split())
     log = Path(run["capture_dir"], "worker.log").read_text()
     assert "ran out of memory trying to allocate" in log
 
@@ -107,4 +108,4 @@ def test_two_cards_each_pay_for_the_weights(diagnose, tiny):
         [weights, weights], rel=0.25
     )
     assert "unreliable_simulation" not in finding_ids(run)
-    assert "16 x 128 per card (32 in all)" in flowing(str(tfmem.load(run["capture_dir"])))
+    assert "16 x 128 per card (32 in all)" in details_of(run)

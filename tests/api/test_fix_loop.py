@@ -10,6 +10,7 @@ from support import (
     SCRIPTS,
     assert_refused,
     commands_in,
+    details_of,
     finding_ids,
     flowing,
     json_of,
@@ -77,9 +78,9 @@ def test_under_xla_the_need_covers_the_request_and_is_traced_to_lines(blocks_und
     assert layer["peak"]["optimizer"] > 0.99 * needed["peak"]["optimizer"]
 
     text = str(tfmem.load(blocks_under_xla["capture_dir"]))
-    assert "more than the pool: the cause is size" in flowing(text)
+    assert "It misses by" in flowing(text)
     assert "return x + self.down(self.up(x))" in text
-    assert shlex.split(text.splitlines()[-1]) == [
+    assert shlex.split(text.splitlines()[-4]) == [
         *("tfmem", "plan", SMALL, "--remedies", "--batch_size=900"),
         *(str(BLOCKS), "keras", "xla", "{batch}"),
     ]
@@ -101,7 +102,7 @@ def test_eager_tensors_have_their_lines_and_fragmentation_is_told_from_size(run_
     ]
     assert lines == [(6, 1500), (5, 1106), (4, 0)]  # the first op makes TensorFlow's own scratch
     assert "fragmentation" in finding_ids(result)
-    assert "the cause is fragmentation" in flowing(str(tfmem.load(result["capture_dir"])))
+    assert "the cause is fragmentation" in details_of(result)
     # Growth was tfmem's choice, and not the script's, so it is not held against it.
     [result] = json_of(run_source(source, "--json", SMALL, "train.py"))["runs"]
     assert result["memory_policy"] == "greedy"

@@ -6,7 +6,15 @@ import os
 import re
 
 import pytest
-from support import SCRIPTS, assert_refused, finding_ids, flowing, json_of, tfmem_command
+from support import (
+    SCRIPTS,
+    assert_refused,
+    details_of,
+    finding_ids,
+    flowing,
+    json_of,
+    tfmem_command,
+)
 
 import tfmem
 from tfmem.device.cards import find_card
@@ -65,7 +73,7 @@ def test_a_script_is_measured_whole_and_attributed(on_jax, tmp_path):
     assert 32 <= script["steps"] < 100
     assert phases["evaluate"]["peak_bytes"] >= 3 * weights + 1024 * 4096 * 4
     assert not (tmp_path / "model.keras").exists()
-    assert "XLA_PYTHON_CLIENT_PREALLOCATE" in str(tfmem.load(run["capture_dir"]))
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" in tfmem.load(run["capture_dir"]).details()
 
 
 def test_plain_jax_with_a_refusal_that_it_never_saw(on_jax):
@@ -92,7 +100,7 @@ def test_tensorflow_taking_the_card_is_a_finding(on_jax, hidden):
     [run] = json_of(on_jax(source, "--memory_policy=growth"))["runs"]
     assert run["devices"][0]["pool_bytes"] < 64 * MIB
     assert ("tensorflow_holds_card" in finding_ids(run)) != hidden
-    assert ("may need more" in flowing(str(tfmem.load(run["capture_dir"])))) != hidden
+    assert ("may need more" in details_of(run)) != hidden
 
 
 @pytest.mark.slow

@@ -130,10 +130,10 @@ def test_thresholds_for_ci(in_process, tmp_path, flags, status):
     assert in_process("report", "after", *flags)[0] == status
 
 
-def test_a_comparison_ends_with_its_sentence(in_process, albert, tiny):
+def test_a_comparison_opens_with_its_sentence(in_process, albert, tiny):
     status, out, _ = in_process("report", albert["capture_dir"], tiny["capture_dir"])
     assert status == 0
-    assert "more on feed-forward activations" in flowing(out.rpartition("\n\n")[2])
+    assert "more on feed-forward activations" in flowing(out.partition("\n\n")[0])
 
 
 def test_a_name_cannot_steer_the_terminal(in_process, tmp_path):

@@ -4,9 +4,16 @@ import os
 from pathlib import Path
 
 import pytest
-from support import ONE_OP_AT_A_TIME, SCRIPTS, finding_ids, flowing, json_of, requested_peak, slow
+from support import (
+    ONE_OP_AT_A_TIME,
+    SCRIPTS,
+    details_of,
+    finding_ids,
+    json_of,
+    requested_peak,
+    slow,
+)
 
-import tfmem
 from tfmem.traces.xplane import find_traces, read_trace
 from tfmem.units import MIB
 
@@ -71,7 +78,7 @@ def test_a_script_asks_for_what_it_does_with_real_arithmetic(run, script):
     assert real["script"]["steps"] == 3
     assert large_requests(simulated) == large_requests(real) != set()
     assert 0.9 < requested_peak(real) / requested_peak(simulated) < 1.5
-    assert "by up to half" in flowing(str(tfmem.load(simulated["capture_dir"])))
+    assert "by up to half" in details_of(simulated)
     [device] = simulated["devices"]
     assert device["peak"]["optimizer"] > 0
     if script != "sparse_embeddings":  # whose peak may come after the backward pass

@@ -47,7 +47,7 @@ def test_a_module_gets_its_arguments_and_keeps_its_settings_and_status(run_sourc
     assert result["script"]["own_settings"] == ["a limit of 1,024 MiB"]
     assert (result["devices"][0]["pool_bytes"], result["memory_policy"]) == (GIB, "greedy")
     assert result["devices"][0]["peak_bytes"] >= 4 * 1024 * 1024
-    assert "own device settings were kept" in str(tfmem.load(result["capture_dir"]))
+    assert "own device settings were kept" in tfmem.load(result["capture_dir"]).details()
 
 
 def test_running_out_of_memory_gets_a_post_mortem(run_source):
@@ -59,7 +59,9 @@ def test_running_out_of_memory_gets_a_post_mortem(run_source):
             return tf.tile(tensor, [2, 1, 1])
         widen(kept[0])
     """
-    finished = run_source(source, "--memory_limit=4GiB", "--memory_policy=greedy", "train.py")
+    finished = run_source(
+        source, "--memory_limit=4GiB", "--memory_policy=greedy", "--details", "train.py"
+    )
     text = flowing(finished.stdout)
     assert finished.returncode == 3
     assert "ResourceExhaustedError" in finished.stderr
@@ -132,7 +134,7 @@ def test_each_worker_of_a_cluster_writes_its_own_capture(tmp_path, in_process):
         assert result["script"]["steps"] == 4
         assert result["devices"][0]["peak"]["optimizer"] >= 2 * 4 * 512 * 512
         assert "unreliable_simulation" not in finding_ids(result)
-    assert "Side by side" in flowing(in_process("report", "both")[1])
+    assert "Side by side" in flowing(in_process("report", "--details", "both")[1])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from collections import defaultdict
 import pytest
 from support import (
     SCRIPTS,
+    details_of,
     finding_ids,
     first_sentence,
-    flowing,
     json_of,
     requested_peak,
     tfmem_command,
@@ -63,7 +63,7 @@ def test_counters_run_over_their_whole_range(request, tmp_path, backend):
     assert run["script"]["steps"] < 3000
     assert requested_peak(run) == pytest.approx(61 * MIB, rel=0.02)
     assert len(run["script"]["forced_branches"]) == 2
-    assert "was taken once" in flowing(str(tfmem.load(run["capture_dir"])))
+    assert "was taken once" in details_of(run)
 
 
 def test_growth_is_carried_to_the_step_at_which_it_runs_out(run_source):
@@ -83,9 +83,11 @@ def test_growth_is_carried_to_the_step_at_which_it_runs_out(run_source):
 def test_a_leak_that_fills_the_pool_is_the_cause_and_no_smaller_batch_is_offered(run_source):
     source = f"{TRAINING}for _ in range(40): kept.append(step(1024))"
     [run] = json_of(run_source(source, "--json", "--card=t4", "train.py"), status=3)["runs"]
-    text = flowing(str(tfmem.load(run["capture_dir"])))
-    assert "The cause is a leak: memory grows by 1.0 GiB at each step" in text
-    assert 40 <= float(re.search(r"By its end it would need ([\d.]+) GiB", text)[1]) < 43
+    text = details_of(run)
+    assert "There is a leak: memory grows by 1.0 GiB at each step" in text
+    assert (
+        40 <= float(re.search(r"(?:By its end it would need|It needs) ([\d.]+) GiB", text)[1]) < 43
+    )
     assert "tfmem plan" not in text
 
 

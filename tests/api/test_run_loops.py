@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import SCRIPTS, finding_ids, first_sentence, flowing, json_of
+from support import SCRIPTS, details_of, finding_ids, first_sentence, flowing, json_of
 
 import tfmem
 from tfmem.units import MIB
@@ -53,19 +53,11 @@ def test_each_loop_is_shortened_and_keeps_its_peak(once, keras):
     assert device["peak"]["unattributed"] < 0.01 * device["peak_bytes"]
     report = tfmem.load(result["capture_dir"])
     assert report.fits
-    assert "at its peak, in the inference steps at many_phases.py" in first_sentence(report)
+    assert "The peak comes in the inference steps at many_phases.py" in flowing(str(report))
 
 
-def test_a_second_fit_that_does_not_fit_is_reached(run_source):
-    source = """
-        import keras, numpy as np
-        base = keras.Sequential([keras.layers.Dense(2048, "relu") for _ in range(8)])
-        model = keras.Sequential([keras.Input([1024, 8]), base, keras.layers.Dense(1)])
-        for base.trainable in (False, True):
-            model.compile("sgd", "mse")
-            model.fit(np.zeros((6400, 1024, 8), "float16"), np.zeros((6400, 1024)), 64, 50, 0)
-    """
-    [result] = json_of(run_source(source, "--json", "--card=4096MiB", "train.py"), status=3)["runs"]
+def test_a_second_fit_that_does_not_fit_is_reached(once):
+    [result] = once("run", "--card=4096MiB", SCRIPTS / "second_fit.py", status=3)["runs"]
     frozen, unfrozen = (each for each in result["script"]["phases"] if each["kind"] == "fit")
     assert (32 <= frozen["steps"] < 40, unfrozen["steps"]) == (True, 0)
     assert not result["script"]["complete"]
@@ -163,4 +155,4 @@ def test_a_compiled_predict_does_not_pass_for_a_compiled_training_step(run_sourc
     """
     [result] = json_of(run_source(source))["runs"]
     assert result["compiled"] == "some calls but not the training step"
-    assert "no fixed order" in flowing(str(tfmem.load(result["capture_dir"])))
+    assert "no fixed order" in details_of(result)

@@ -9,9 +9,8 @@ import time
 
 import psutil
 import pytest
-from support import assert_refused, command_line, flowing, json_of
+from support import assert_refused, command_line, details_of, json_of
 
-import tfmem
 from tfmem.device.cards import find_card
 from tfmem.simulator.environment import simulated_environment
 from tfmem.units import GIB, MIB
@@ -171,7 +170,7 @@ def test_a_physical_card_keeps_the_allocator_that_was_asked_for(as_if_physical):
     [device] = result["devices"]
     assert device["peak_bytes"] == pytest.approx(64 * MIB, rel=0.01)
     assert device["pool_bytes"] is None
-    assert "tells only the peak" in flowing(str(tfmem.load(result["capture_dir"])))
+    assert "tells only the peak" in details_of(result)
 
 
 def test_a_scripts_own_variables_do_not_break_the_simulated_card(run_source):
@@ -186,7 +185,7 @@ def test_a_scripts_own_variables_do_not_break_the_simulated_card(run_source):
     """
     [result] = json_of(run_source(source))["runs"]
     assert result["devices"][0]["peak"]["weights"] >= 4 * MIB
-    assert "measured under the BFC allocator" in flowing(str(tfmem.load(result["capture_dir"])))
+    assert "measured under the BFC allocator" in details_of(result)
 
 
 def test_another_keras_backend_is_named(run_source):

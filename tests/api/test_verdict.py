@@ -1,6 +1,7 @@
 """One verdict, which every output and every search gives alike."""
 
 import html
+import json
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 from support import (
     ROOT,
+    assert_one_screen,
     assert_refused,
     first_sentence,
     flowing,
@@ -35,7 +37,7 @@ step(tf.constant(int(sys.argv[1])))
 {}
 """
 OPENINGS = {
-    "fits": ", and it fits",
+    "fits": " fits on ",
     "does_not_fit": "does not fit",
     "unknown": "It is unknown whether",
 }
@@ -81,6 +83,22 @@ def test_every_output_and_the_plan_agree(tmp_path, then, batch, verdict, reasons
     text = flowing(Path(plan["plan_dir"], "plan.md").read_text())
     assert ("It is unknown whether" in text) == (verdict == "unknown")
     assert smallest["card"] == ("rtx-3080" if batch == 2000 else "gtx-1650")  # of 10 and 4 GB
+
+
+def test_which_card_to_rent(tmp_path):
+    (tmp_path / "train.py").write_text(STEPS.format(""))
+    line = ("--card=t4,gtx-1650,l4", "--batch_size=1000", "train.py", "{batch}")
+    finished = tfmem_command("plan", *line, cwd=tmp_path)
+    lines = assert_one_screen(finished.stdout)
+    assert finished.returncode == 0
+    assert "The smallest of these cards that fits train.py at a batch of 1,000 is t4" in lines[0]
+    [saved_plan] = tmp_path.glob("tfmem_captures/plan-*/plan.json")
+    rows = {row["card"]: row for row in json.loads(saved_plan.read_text())["plans"]}
+    for card, verdict in (("gtx-1650", "does not fit"), ("t4", "fits"), ("l4", "fits")):
+        need, pool = rows[card]["at_batch"]["needed_bytes"], rows[card]["pool_bytes"]
+        assert need == pytest.approx(4000 * MIB, rel=0.03)
+        cells = f"{need / GIB:.1f} GiB {(pool - need) / GIB:.1f} GiB {rows[card]['max_batch']:,}"
+        assert f"{card} {verdict} {cells}" in flowing(finished.stdout)
 
 
 CATCHES = """

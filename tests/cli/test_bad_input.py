@@ -117,7 +117,7 @@ def test_without_the_driver_the_cpu_is_used(in_process, monkeypatch, tmp_path):
     status, out, error = in_process("diagnose", *TINY_ALBERT, "--mode=load")
     assert status == 0
     assert "install a C compiler, then reinstall tfmem). Using the CPU." in error
-    assert out.startswith("On the CPU (measured)")
+    assert out.startswith("albert-base-v2 fits on the CPU (measured)")
 
 
 @pytest.mark.parametrize(

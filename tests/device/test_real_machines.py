@@ -8,6 +8,7 @@ import pytest
 from support import (
     TINY_ALBERT,
     assert_refused,
+    details_of,
     finding_ids,
     flowing,
     json_of,
@@ -63,7 +64,7 @@ def test_growth_in_the_environment_is_the_default(tmp_path):
     line = ("diagnose", "--json", *TINY_ALBERT, "--mode=load")
     finished = tfmem_command(*line, cwd=tmp_path, env={"TF_FORCE_GPU_ALLOW_GROWTH": "true"})
     [result] = json_of(finished)["runs"]
-    text = flowing(str(tfmem.load(result["capture_dir"])))
+    text = details_of(result)
     assert "TF_FORCE_GPU_ALLOW_GROWTH=true is set here" in text
     assert "By default" not in text
     assert "greedy_preallocation" not in finding_ids(result)

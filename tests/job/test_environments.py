@@ -5,9 +5,15 @@ import sys
 import venv
 
 import pytest
-from support import ROOT, SCRIPTS, assert_refused, flowing, requested_peak, tfmem_command
+from support import (
+    ROOT,
+    SCRIPTS,
+    assert_refused,
+    details_of,
+    requested_peak,
+    tfmem_command,
+)
 
-import tfmem
 from tfmem.job.environments import installed
 
 NET = """
@@ -49,7 +55,7 @@ def test_an_environment_with_only_jax_gives_the_same_peak_as_tfmems_own(measure,
     # Keras hands a step's results to another thread, which may still hold those few scalars.
     for figure in ("peak_bytes", "peak_range_bytes", "peak"):
         assert there["devices"][0][figure] == pytest.approx(here["devices"][0][figure], abs=1024)
-    assert f"JAX {installed('jax', python)}" in flowing(str(tfmem.load(there["capture_dir"])))
+    assert f"JAX {installed('jax', python)}" in details_of(there)
 
 
 def test_the_stock_ops_of_jax_run_on_its_build_for_cuda_13(once):
@@ -57,7 +63,7 @@ def test_the_stock_ops_of_jax_run_on_its_build_for_cuda_13(once):
     assert installed("jax-cuda13-plugin", python)
     [run] = once("run", "--card=l4", f"--python={python}", SCRIPTS / "stock_jax_ops.py")["runs"]
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
-    assert "cuFFT, cuSOLVER and cuSPARSE" in flowing(str(tfmem.load(run["capture_dir"])))
+    assert "cuFFT, cuSOLVER and cuSPARSE" in details_of(run)
 
 
 @pytest.mark.parametrize(

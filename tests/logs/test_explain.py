@@ -208,7 +208,7 @@ def test_a_request_is_worked_out_from_a_shape_and_from_a_tpus_report():
 
 def test_a_figure_that_is_not_in_the_log_says_where_it_is_from():
     bare, whole = (
-        flowing(str(tfmem.explain_error(log))) for log in (TENSOR.format("[8,9,768]"), FULL)
+        flowing(tfmem.explain_error(log).details()) for log in (TENSOR.format("[8,9,768]"), FULL)
     )
     for words in ("requested, going by its shape", "an assumed 14"):
         assert words in bare

@@ -11,13 +11,15 @@ from tfmem.api.report import load_runs
 from tfmem.render.explanation_report import explanation_blocks
 from tfmem.render.html import as_page
 from tfmem.render.markdown import as_markdown
-from tfmem.render.memory_report import memory_blocks
+from tfmem.render.memory_report import detailed_blocks
+from tfmem.render.screen import screen_blocks
 from tfmem.render.terminal import as_text
 
 STORED = [ROOT / f"tests/captures/format-1-{name}.json" for name in ("run-leak", "diagnose-oom")]
 REPORTS = {
-    "one": lambda: memory_blocks(load_runs(STORED[:1])),
-    "comparison": lambda: memory_blocks(load_runs(STORED)),
+    "one": lambda: detailed_blocks(load_runs(STORED[:1])),
+    "screen": lambda: screen_blocks(load_runs(STORED[1:])),
+    "comparison": lambda: detailed_blocks(load_runs(STORED)),
     "explain": lambda: explanation_blocks(tfmem.explain_error("std::bad_alloc <b>*")._analysis),
 }
 LAYOUTS = {

@@ -10,10 +10,11 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import made_up, saved, tensor
+from support import SCRIPTS, made_up, saved, tensor
 
 import tfmem
 from tfmem.capture.records import Frame
+from tfmem.units import GIB
 
 
 @pytest.fixture
@@ -31,7 +32,8 @@ def page(browser):
 
 def test_clicking_through_the_page(page, albert):
     page.goto(Path(albert["capture_dir"], "report.html").as_uri())
-    assert "greedy pool of 30.4 GiB" in page.inner_text(".answer")
+    assert "It needs 2.6 GiB" in page.inner_text(".answer")
+    assert "greedy pool of 30.4 GiB" in page.inner_text("main")
     drawn = page.evaluate("Chart.getChart(document.querySelector('canvas')).data.datasets")
     assert {"weights", "activations", "pool"} <= {dataset["label"] for dataset in drawn}
     page.hover("canvas")
@@ -54,7 +56,7 @@ def test_clicking_through_the_page(page, albert):
 
 def test_the_source_the_flame_graph_and_the_inside_of_an_xla_step(page, blocks_under_xla):
     page.goto(Path(blocks_under_xla["capture_dir"], "report.html").as_uri())
-    assert "MiB" in page.locator(".source .made", has_text="# inside a block").inner_text()
+    assert "GiB" in page.locator(".source .made", has_text="# inside a block").inner_text()
 
     page.get_by_role("button", name="By call stack").click()
     page.locator(".flame button", has_text="call (blocks.py:18)").click()
@@ -84,6 +86,58 @@ def test_the_source_the_flame_graph_and_the_inside_of_an_xla_step(page, blocks_u
     assert shown()[0] < inside / 3
     page.get_by_role("button", name="Show all").click()
     assert shown()[0] == whole
+
+
+def test_after_running_out_of_memory_every_chart_is_of_the_need(page, once):
+    [run] = once("run", "--card=4096MiB", SCRIPTS / "second_fit.py", status=3)["runs"]
+    page.goto(Path(run["capture_dir"], "report.html").as_uri())
+    [device], chart = run["devices"], "Chart.getChart(document.querySelector('canvas'))"
+    need, room = device["needed"]["peak_bytes"], device["greedy_pool_bytes"]
+    said = re.search(r"It needs (.*?), and (TensorFlow can use .*?B)", page.inner_text(".answer"))
+    assert said.groups() == (f"{need / GIB:.1f} GiB", f"TensorFlow can use {room / GIB:.1f} GiB")
+    assert page.inner_text(".answer").endswith("second_fit.py, line 6.")
+
+    series = page.evaluate(f"{chart}.data.datasets.map(each => each.data.map(point => point.y))")
+    assert max(map(sum, zip(*series, strict=True))) == need  # and so no pool is drawn
+    timeline = page.get_attribute("canvas", "aria-label")
+    assert timeline.startswith(f"Live memory peaks at {said[1]}. {said[2]}. It runs out of memory")
+    assert "in fit at second_fit.py, line 14. Its largest parts are second_fit.py:6" in timeline
+    assert page.locator(".bar").first.get_attribute("aria-label").startswith(said[1])
+    assert page.locator(".flame button").first.inner_text() == f"the peak \u00b7 {said[1]}"
+    for drawn in (".need", ".flame"):
+        box, line = (page.locator(each).bounding_box() for each in (drawn, f"{drawn} .limit"))
+        assert (line["x"] - box["x"]) / box["width"] == pytest.approx(room / need, abs=0.005)
+        assert page.inner_text(f"{drawn} .limit") == said[2]
+    assert "# the second" in page.inner_text(".source .fails")
+    assert "idle pool" not in page.inner_text("main")
+
+
+def test_code_is_copied_and_the_flame_graph_is_walked_by_keyboard(page, blocks_under_xla):
+    page.goto(Path(blocks_under_xla["capture_dir"], "report.html").as_uri())
+    page.get_by_role("button", name="Copy").press("Enter")
+    page.locator("input").press("Control+v")
+    assert page.input_value("input") == page.inner_text("pre") != ""
+    page.locator(".flame button").first.press("Tab")
+    chosen = page.evaluate("document.activeElement.textContent")
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.textContent") == chosen
+    assert page.locator(".flame .limit").count() == 0  # as it has zoomed in
+
+
+def test_a_swipe_over_the_chart_scrolls_the_page(browser, albert):
+    size = {"width": 360, "height": 740}
+    with browser.new_context(viewport=size, has_touch=True, is_mobile=True) as phone:
+        page = phone.new_page()
+        page.goto(Path(albert["capture_dir"], "report.html").as_uri())
+        page.locator("canvas").scroll_into_view_if_needed()
+        box, before = page.locator("canvas").bounding_box(), page.evaluate("scrollY")
+        touch = phone.new_cdp_session(page)
+        for step, kind in enumerate(["touchStart", *["touchMove"] * 8]):
+            point = {"x": box["x"] + 120 + 5 * step, "y": box["y"] + 250 - 20 * step}
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.wait_for_function(f"() => scrollY > {before} + 80")
+        assert not page.get_attribute("canvas", "data-zoomed")
 
 
 def test_a_comparison_fits_a_phone(page, albert, tiny, tmp_path):

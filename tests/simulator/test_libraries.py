@@ -4,16 +4,22 @@ import resource
 from pathlib import Path
 
 import pytest
-from support import SCRIPTS, TINY_ALBERT, assert_refused, flowing, json_of, tfmem_command
+from support import (
+    SCRIPTS,
+    TINY_ALBERT,
+    assert_refused,
+    details_of,
+    json_of,
+    tfmem_command,
+)
 
-import tfmem
 from tfmem.units import GIB
 
 
 def test_stock_ops_run_and_their_workspace_is_said_to_be_assumed(once):
     [result] = once("run", SCRIPTS / "stock_ops.py")["runs"]
     assert result["script"]["complete"]
-    text = flowing(str(tfmem.load(result["capture_dir"])))
+    text = details_of(result)
     assert "The workspace of cuFFT, cuSOLVER and cuSPARSE is assumed" in text
     assert "guessed_workspace" not in [reason["id"] for reason in result["verdict_reasons"]]
 

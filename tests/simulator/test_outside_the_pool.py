@@ -4,7 +4,14 @@ import json
 import re
 
 import pytest
-from support import ROOT, assert_refused, first_sentence, flowing, json_of, tfmem_command
+from support import (
+    ROOT,
+    assert_refused,
+    details_of,
+    first_sentence,
+    json_of,
+    tfmem_command,
+)
 
 import tfmem
 from tfmem.units import MIB
@@ -38,7 +45,7 @@ def test_constants_that_fit_count_in_the_context(run_source):
     [device] = run["devices"]
     assert (run["verdict"], device["constant_bytes"]) == ("fits", 16 * MIB)
     assert device["context_bytes"] == (309 + 16) * MIB
-    assert "16 MiB of XLA's constants" in flowing(str(tfmem.load(run["capture_dir"])))
+    assert "16 MiB of XLA's constants" in details_of(run)
 
 
 def test_a_capture_from_before_constants_were_counted_gives_them_as_unknown():

@@ -3,9 +3,7 @@
 import json
 
 import pytest
-from support import TINY, TINY_ALBERT, finding_ids, flowing, slow
-
-import tfmem
+from support import TINY, TINY_ALBERT, details_of, finding_ids, slow
 
 ENCODER = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 4, "vocab_size": 999}
 T5 = {"num_layers": 1, "d_model": 128, "d_ff": 256, "num_heads": 2, "vocab_size": 999}
@@ -75,7 +73,7 @@ def test_the_buffer_of_a_compiled_step_is_looked_into(diagnose):
     [device] = run["devices"]
     assert sum(device["peak"].values()) == device["peak_bytes"]
     assert device["peak"]["activations"] > device["peak_bytes"] / 4
-    text = flowing(str(tfmem.load(run["capture_dir"])))
+    text = details_of(run)
     assert "XLA compiled the whole step" in text
     assert "no fixed order" not in text
 

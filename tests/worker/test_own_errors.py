@@ -107,7 +107,7 @@ def test_an_error_between_the_steps_of_a_plan(after_import):
 
 def test_an_error_in_the_command_itself(in_process, monkeypatch, tiny, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.delattr("tfmem.render.wording.answer")
+    monkeypatch.delattr("tfmem.render.wording.setup")
     status, _, error = in_process("report", tiny["capture_dir"])
     assert "memory_report.py" in assert_tfmems_problem(status, error, "AttributeError")
 

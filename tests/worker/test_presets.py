@@ -11,8 +11,8 @@ import pytest
 from support import (
     ONE_OP_AT_A_TIME,
     assert_refused,
+    details_of,
     finding_ids,
-    flowing,
     requested_peak,
     slow,
     tfmem_command,
@@ -54,7 +54,7 @@ def assert_as_on_the_cpu(measure, *flags):
     assert requested_peak(card) == pytest.approx(requested_peak(real), rel=0.05)
     in_any_order = measure(*flags, "--noxla", "--device=cpu", env={})
     assert 0.9 < requested_peak(in_any_order) / requested_peak(card) < 1.5
-    assert "by up to half" in flowing(str(tfmem.load(card["capture_dir"])))
+    assert "by up to half" in details_of(card)
     [device] = card["devices"]
     assert device["peak"]["unattributed"] < 0.02 * device["peak_bytes"]
     assert "unreliable_simulation" not in finding_ids(card)
@@ -84,7 +84,7 @@ def test_lora_on_quantized_weights(measure):
     assert run["weights"]["trainable_parameters"] == added
     assert run["workload"]["parameters"] == parameters + added
     assert run["weights"]["frozen_bytes"] == pytest.approx(parameters, rel=0.03)
-    text = flowing(str(tfmem.load(run["capture_dir"])))
+    text = details_of(run)
     assert "are frozen" in text
     assert "quantizing" in text
 
@@ -96,7 +96,7 @@ def test_generation_shows_the_cache_and_the_prompts_logits(measure):
     assert device["kv_cache_copies"] >= 1.25
     assert "kv_cache_copies" in finding_ids(run)
     assert device["kv_cache_copies"] * device["kv_cache_bytes"] <= device["peak_bytes"]
-    text = str(tfmem.load(run["capture_dir"]))
+    text = tfmem.load(run["capture_dir"]).details()
     assert "KV cache" in text
     assert "logits" in text
 

@@ -112,8 +112,8 @@ def padding(capture: Capture) -> Iterator[Finding]:
         text = (
             f"{format_share(round(found.share * 1000), 1000)} of the input{where} is padding: of "
             f"the samples seen, each padded to {found.length:,}, {lengths}. A length "
-            f"of {enough:,} would save about {of_peak(size, device)}. Where they are padded, set "
-            f"`sequence_length={enough}`, or `maxlen` or `max_length`."
+            f"of {enough:,} is assumed to save {of_peak(size, device)}. Where they are padded, "
+            f"set `sequence_length={enough}`, or `maxlen` or `max_length`."
         )
         yield Finding("padding", text, size)
 

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tfmem.analysis import groups
-from tfmem.analysis.verdict import verdict_of
+from tfmem.analysis.verdict import is_need_whole, verdict_of
 from tfmem.capture.records import Capture, Tensor
 from tfmem.text import join_words
-from tfmem.units import format_count, format_size
+from tfmem.units import MIB, format_count
 
 _LOGITS, _SCORES = "vocabulary logits", "attention scores"
 _BY_BLOCK = {"attention": "other attention activations", "feed-forward": "feed-forward activations"}
 _OTHER_ACTIVATIONS = "other activations and inputs"
-WORTH_A_ROW = (_LOGITS, _SCORES, _BY_BLOCK["feed-forward"])  # beside the categories
 _SAME = 0.02  # peaks vary by this much from run to run
 
 
@@ -33,7 +33,7 @@ def _driver(capture: Capture, tensor: Tensor) -> str:
 def drivers(capture: Capture) -> Counter[str]:
     """The peak, divided by what each part grows with."""
     sizes = Counter[str]()
-    for tensor in groups.fullest_device(capture).tensors:
+    for tensor in groups.telling_device(capture).tensors:
         sizes[_driver(capture, tensor)] += tensor.bytes
     return sizes
 
@@ -59,42 +59,77 @@ def distinct_titles(captures: Sequence[Capture]) -> list[str]:
     return [f"{capture.title} (run {number})" for number, capture in enumerate(captures, 1)]
 
 
+class Difference(NamedTuple):
+    """Between the highest need and the lowest, in whole MiB, so that its parts add up as shown."""
+
+    high: int  # the place of each among the captures
+    low: int
+    parts: dict[str, tuple[int, int]]  # of the high one and the low one, the largest rise first
+
+    @property
+    def changes(self) -> dict[str, int]:
+        return {name: high - low for name, (high, low) in self.parts.items()}
+
+
+def _in_whole_mib(parts: Counter[str]) -> Counter[str]:
+    """The largest part takes what rounding the others leaves over."""
+    rounded = Counter({name: round(size / MIB) for name, size in parts.items()})
+    for name, _ in parts.most_common(1):
+        rounded[name] += round(parts.total() / MIB) - rounded.total()
+    return rounded
+
+
+def _can_be_compared(capture: Capture) -> bool:
+    verdict = verdict_of(capture)
+    if verdict.does_not_fit:
+        return is_need_whole(capture)
+    return not verdict.has("script_failed", "ended_early")
+
+
+def difference(captures: Sequence[Capture]) -> Difference | None:
+    whole = [place for place, capture in enumerate(captures) if _can_be_compared(capture)]
+    if len(whole) < 2:
+        return None
+    low, *_, high = sorted(whole, key=lambda n: groups.telling_device(captures[n]).peak_bytes)
+    more, less = (_in_whole_mib(drivers(captures[place])) for place in (high, low))
+    names = sorted(more + less, key=lambda name: less[name] - more[name])
+    return Difference(high, low, {name: (more[name], less[name]) for name in names})
+
+
 def explain_difference(captures: Sequence[Capture]) -> str:
-    """Why the highest peak is above the lowest."""
-    named = list(zip(distinct_titles(captures), captures, strict=True))
-    opening, whole = "", []
-    for title, capture in named:
-        verdict = verdict_of(capture)
-        if verdict.does_not_fit or verdict.has("script_failed", "ended_early"):
-            how = "fit" if verdict.does_not_fit else "run to its end"
+    """Why the highest need is above the lowest."""
+    titles, found, opening = distinct_titles(captures), difference(captures), ""
+    for title, capture in zip(titles, captures, strict=True):
+        if not _can_be_compared(capture):
+            how = "fit" if verdict_of(capture).does_not_fit else "run to its end"
             opening += f"{title} did not {how}, so the full peak is unknown. "
-        else:
-            whole.append((title, capture))
-    named = sorted(whole, key=lambda pair: groups.fullest_device(pair[1]).peak_bytes)
-    if len(named) < 2:
+    if not found:
         misfit = any(verdict_of(capture).does_not_fit for capture in captures)
         advice = "Compare them with a smaller batch or a larger card." if misfit else ""
         return (opening + advice).strip()
 
-    (low_title, low), (high_title, high) = named[0], named[-1]
-    high_parts, low_parts = drivers(high), drivers(low)
-    gap = high_parts.total() - low_parts.total()
-    changes = Counter(high_parts)
-    changes.subtract(low_parts)
-    ranked = changes.most_common()
-    if gap <= high_parts.total() * _SAME:
-        return opening + f"{high_title} and {low_title} peak within 2% of each other."
-
-    text = f"{high_title} peaks {format_size(gap)} higher than {low_title}"
+    high, low, changes = captures[found.high], captures[found.low], found.changes
+    peaks, gap = [groups.telling_device(e).peak_bytes for e in (high, low)], sum(changes.values())
+    if peaks[0] - peaks[1] <= peaks[0] * _SAME or not gap:
+        within = "1 MiB" if peaks[0] - peaks[1] > peaks[0] * _SAME else "2%"
+        pair = f"{titles[found.high]} and {titles[found.low]}"
+        return f"{opening}{pair} peak within {within} of each other."
+    text = f"{titles[found.high]} peaks {gap:,} MiB higher than {titles[found.low]}"
     fewer, more = high.model.parameters, low.model.parameters
     if fewer and more and fewer < more:
         text += f" though it has fewer parameters ({format_count(fewer)} to {format_count(more)})"
-    causes = [(name, size) for name, size in ranked[:2] if size >= ranked[0][1] / 4]
-    text += ": it spends " + join_words([f"{format_size(n)} more on {name}" for name, n in causes])
-    saved_on, saved = ranked[-1]
-    if -saved >= gap / 10:
-        text += f", against {format_size(-saved)} less on {saved_on}"
-    return f"{opening}{text}.{_root_cause(high, low, ranked[0][0])}"
+    ranked = list(changes.items())
+    named = {name: size for name, size in ranked[:2] if size >= ranked[0][1] / 4}
+    named |= {name: size for name, size in ranked[-1:] if -size >= gap / 10}
+    named["the rest"] = gap - sum(named.values())
+    reasons = [
+        f"{abs(size):,} MiB {'more' if size > 0 else 'less'} on {name}"
+        for name, size in named.items()
+        if size
+    ]
+    return (
+        f"{opening}{text}: it spends {join_words(reasons)}.{_root_cause(high, low, ranked[0][0])}"
+    )
 
 
 def _root_cause(high: Capture, low: Capture, driver: str) -> str:

@@ -73,10 +73,10 @@ _CAUSES = {
 }
 
 
-def main_cause(capture: Capture) -> Finding | None:
-    """The one that would save most, if that is much."""
+def main_cause(capture: Capture, found: list[Finding]) -> Finding | None:
+    """Of its findings, the one that would save most, if that is much."""
     least = telling_device(capture).peak_bytes / 5
-    return next((e for e in find(capture) if e.id in _CAUSES and e.weight >= least), None)
+    return next((e for e in found if e.id in _CAUSES and e.weight >= least), None)
 
 
 def find(capture: Capture) -> list[Finding]:

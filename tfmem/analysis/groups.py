@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -22,6 +22,11 @@ def telling_device(capture: Capture) -> Device:
     return max(needs or capture.devices, key=lambda device: device.peak_bytes)
 
 
+def room_of(capture: Capture) -> int | None:
+    """The most that the pool of its fullest card can reach."""
+    return fullest_device(capture).greedy_pool_bytes or capture.memory_limit_bytes
+
+
 def by_line(tensors: Iterable[Tensor]) -> dict[Frame, Counter[Category]]:
     """The peak by the innermost line of the user's own code, largest first."""
     lines: dict[Frame, Counter[Category]] = {}
@@ -39,6 +44,10 @@ def line_of(tensors: Iterable[Tensor]) -> str:
 
 def total(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.bytes for tensor in tensors)
+
+
+def total_if_known(sizes: Sequence[int | None]) -> int | None:
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def by_block(device: Device) -> dict[Block, Counter[Category]]:

@@ -6,7 +6,7 @@ from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, LEAST_OVERHEAD, Finding, of_peak
 from tfmem.analysis.generation import cache_copies, holds_copies
 from tfmem.capture.records import BEFORE_THE_TRACE, Capture
-from tfmem.units import format_share, format_size
+from tfmem.units import format_size
 
 
 def shared_layers(capture: Capture) -> Iterator[Finding]:
@@ -129,9 +129,8 @@ def batch_norm_unfused(capture: Capture) -> Iterator[Finding]:
     size = groups.total(held)
     if not capture.step_compiled and size > max(device.peak_bytes / 4, LEAST_AT_STAKE):
         text = (
-            f"Batch normalisation{groups.line_of(held)} holds {format_size(size)} "
-            f"({format_share(size, device.peak_bytes)} of the peak). Keras 3 computes it in "
-            "separate float32 ops, each of which keeps a tensor. XLA fuses them: compile with "
-            "`jit_compile=True`."
+            f"Batch normalisation{groups.line_of(held)} holds {of_peak(size, device)}. Keras 3 "
+            "computes it in separate float32 ops, each of which keeps a tensor. XLA fuses them: "
+            "compile with `jit_compile=True`."
         )
         yield Finding("batch_norm_unfused", text, size)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
+from tfmem.analysis.verdict import is_need_whole
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.units import MIB, format_size
@@ -178,7 +179,7 @@ def leak(capture: Capture) -> Iterator[Finding]:
     if growth and (growth.carried_bytes > device.peak_bytes / 100 or is_to_blame):
         culprit = next((each.piling_up for each in leaks if each.where == "device"), None)
         leaks = [each for each in leaks if each.where != "device"]
-        yield Finding("leak", _of_growth(growth, device, growth.piling_up or culprit), math.inf)
+        yield Finding("leak", _of_growth(capture, growth, growth.piling_up or culprit), math.inf)
     for each in leaks:
         if recompiles and each.where == "host" and not each.piling_up:
             continue  # which xla_recompiles explains
@@ -188,12 +189,14 @@ def leak(capture: Capture) -> Iterator[Finding]:
         yield Finding("leak", _of_leak(each, device, live), each.bytes_per_step * _A_TRAINING_RUN)
 
 
-def _of_growth(growth: Growth, device: Device, culprit: str | None) -> str:
-    text = f"Live {growth}"
+def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
+    text, device = f"There is a leak: {growth}", groups.fullest_device(capture)
     end = growth.peak_at(growth.of or growth.at + _A_TRAINING_RUN * 100)
     if device.limit_bytes and end > device.limit_bytes:
         text += f", which fills the pool at {growth.fills(device.limit_bytes)}"
-    if growth.carried_bytes:
+    if growth.of and not is_need_whole(capture):
+        text += f". By its end it would need {format_size(end)} (assumed, at that rate)"
+    elif growth.carried_bytes and not device.needed:
         size = format_size(growth.carried_bytes)
         text += f". The iterations that were skipped count for {size} (assumed, at that rate)"
     return f"{text}. {_what_is_piling_up(culprit)}"

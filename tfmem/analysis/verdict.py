@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfmem.analysis.autotuning import Scratch, scratch_of
+from tfmem.analysis.groups import telling_device
 from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
 from tfmem.capture.scripts import Growth, ScriptFacts
@@ -13,6 +14,7 @@ from tfmem.text import join_words, plural
 from tfmem.units import GIB, format_mib, format_size
 
 _MOST_NAMED = 3
+_SAME_END = 0.05  # between where growth was forecast to end and where it was run to
 _MOST_TIMES_A_GUESS = 8  # the worst case in cuFFT's manual, which is assumed of the others too
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
 
@@ -47,6 +49,18 @@ def judge(evidence: Evidence) -> Verdict:
 
 def verdict_of(capture: Capture) -> Verdict:
     return judge(evidence_of(capture))
+
+
+def is_need_whole(capture: Capture) -> bool:
+    """Whether its peak, or after an OOM the one that it was heading for, is all that it needs."""
+    verdict, script = verdict_of(capture), capture.script
+    if not any(device.needed for device in capture.devices):
+        return not (verdict.does_not_fit or verdict.gaps)
+    if script is None:
+        return True
+    growth, need = script.growth, telling_device(capture).peak_bytes
+    grows_on = growth and growth.of and growth.peak_at(growth.of) > need * (1 + _SAME_END)
+    return script.needed_is_whole and not grows_on
 
 
 def growth_to_blame(capture: Capture) -> Growth | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tfmem.api.results import Report
-from tfmem.capture.layout import CAPTURE_FILE, PAGE_FILE, PROFILE_FOLDER
+from tfmem.capture.layout import CAPTURE_FILE, COMPARISON_FILE, PAGE_FILE, PROFILE_FOLDER
 from tfmem.capture.records import Capture
 from tfmem.capture.store import DEFAULT_OUTPUT_DIR, Draft, Run, read_capture, write_capture
 from tfmem.files import write_whole
@@ -64,7 +64,7 @@ def measure_all(
         with Draft(output_dir, job.workload.model) as draft:
             runs.append(publish(_capture(job, Launcher(draft, progress, timeout), cache), draft))
     if len(runs) > 1 and runs[-1].capture_dir:
-        write_whole(runs[-1].capture_dir / "comparison.html", memory_page(runs))
+        write_whole(runs[-1].capture_dir / COMPARISON_FILE, memory_page(runs))
     return runs
 
 

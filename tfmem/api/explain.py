@@ -23,11 +23,18 @@ class Explanation:
 
         return summarise(self._analysis)
 
+    def details(self) -> str:
+        """What the command prints with --details."""
+        return self._as_text(details=True)
+
     def __str__(self) -> str:
+        return self._as_text(details=False)
+
+    def _as_text(self, details: bool) -> str:
         from tfmem.render.explanation_report import explanation_blocks
         from tfmem.render.terminal import as_text
 
-        return as_text(explanation_blocks(self._analysis))
+        return as_text(explanation_blocks(self._analysis, details))
 
     def __repr__(self) -> str:
         return f"<tfmem.Explanation: {self.cause}>"

@@ -8,13 +8,14 @@ from typing import Any
 from tfmem.capture.plans import Answers
 from tfmem.capture.store import Run
 from tfmem.capture.verdicts import worst
+from tfmem.files import from_here
 from tfmem.render import plan_exports
 from tfmem.render.blocks import Block
 from tfmem.render.plan_report import plan_blocks
 
 
 class Report:
-    """What `profile` and `load` return. Print it, or leave it last in a notebook's cell."""
+    """What `profile`, `profile_script` and `load` return. Print it, or show it in a notebook."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = list(runs)
@@ -43,11 +44,18 @@ class Report:
 
         return memory_page(self._runs)
 
-    def __str__(self) -> str:
-        from tfmem.render.memory_report import memory_blocks
+    def details(self) -> str:
+        """What the command prints with --details."""
+        from tfmem.render.memory_report import detailed_blocks
         from tfmem.render.terminal import as_text
 
-        return as_text(memory_blocks(self._runs))
+        return as_text(detailed_blocks(self._runs))
+
+    def __str__(self) -> str:
+        from tfmem.render.screen import screen_blocks
+        from tfmem.render.terminal import as_text
+
+        return as_text(screen_blocks(self._runs))
 
     def __repr__(self) -> str:
         return f"<tfmem.Report of {', '.join(run.capture.title for run in self._runs)}>"
@@ -85,13 +93,21 @@ class Plan:
         models = ", ".join(dict.fromkeys(row.model for row in self._answers.rows))
         return as_page(f"What fits: {models}", plan_blocks(self._answers))
 
+    def details(self) -> str:
+        """What the command prints with --details."""
+        return self._as_text(details=True)
+
     def __str__(self) -> str:
+        return self._as_text(details=False)
+
+    def _as_text(self, details: bool) -> str:
         from tfmem.render.terminal import as_text
 
-        blocks = plan_blocks(self._answers)
+        blocks = plan_blocks(self._answers, details)
         if self._folder:
-            blocks.append(Block("heading", "Saved as a page, JSON, CSV and Markdown in:"))
-            blocks.append(Block("code", str(self._folder)))
+            offer = "Saved" if details else "For the full plan, add --details. It is saved"
+            blocks.append(Block("heading", f"{offer} as a page, JSON and CSV in:"))
+            blocks.append(Block("code", from_here(self._folder)))
         return as_text(blocks)
 
     def _repr_html_(self) -> str:

@@ -1,8 +1,11 @@
-"""What `python -m tfmem.run` does: a user's script in a worker, and its capture."""
+"""tfmem.profile_script: what `python -m tfmem.run` does."""
 
 import math
+import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,15 +19,17 @@ from tfmem.analysis.script_captures import (
 )
 from tfmem.api.diagnose import publish
 from tfmem.api.needed import with_needed
+from tfmem.api.results import Report
 from tfmem.capture.layout import LOG_FILE, PROFILE_FOLDER
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import SAMPLES_FILE
-from tfmem.capture.store import Draft, Run
+from tfmem.capture.store import DEFAULT_OUTPUT_DIR, Draft, Run
 from tfmem.device import nvml
-from tfmem.errors import TfmemError
+from tfmem.errors import TfmemError, UsageError
 from tfmem.job.protocol import Job, Measurement, Notes, Unmeasured
-from tfmem.job.scripts import advice_on_imports, job_of_script
-from tfmem.job.source import SIMULATED_TIMEOUT, Script
+from tfmem.job.requests import TARGET_OPTIONS, checked, make_target, refuse_unknown
+from tfmem.job.scripts import advice_on_imports, job_of_script, make_script
+from tfmem.job.source import SIMULATED_TIMEOUT, Changes, Script
 from tfmem.job.target import Target
 from tfmem.job.versions import tensorflow_in, untested_tensorflow
 from tfmem.launch.child_processes import ChildWatch
@@ -32,6 +37,7 @@ from tfmem.launch.launcher import Launcher, will_simulate
 from tfmem.launch.process import CrashError, DriverStopError, Worker
 from tfmem.launch.progress import Progress
 from tfmem.launch.signals import SignalRelay
+from tfmem.render.progress import lines_on_stderr
 
 _MOST_HELD_BACK = 200
 _WITH_SLACK = 1.1  # as what is live under growth includes the ends of its regions
@@ -44,6 +50,44 @@ class NothingRanError(TfmemError):
         how = f"failed with {answer.script.error}" if answer.script.error else how
         nothing = f"{job.workload.model} {how} before any op ran, so nothing was measured."
         super().__init__((answer.reason or nothing) + advice_on_imports(job, answer.script.error))
+
+
+def profile_script(
+    path: str | os.PathLike[str],
+    args: Sequence[object] = (),
+    *,
+    output_dir: str | os.PathLike[str] = DEFAULT_OUTPUT_DIR,
+    timeout: float | None = None,
+    steps: int | None = None,
+    **flags: Any,
+) -> Report:
+    """Runs a script or a notebook, unchanged, in a process of its own, and measures it.
+
+    Args:
+        path: The script or the notebook.
+        args: Its own arguments, as a list.
+        output_dir: Where the capture is saved, in a new folder.
+        timeout: Seconds that it may take; if None, 900 on a simulated card.
+        steps: Stops it after this many training steps, and shortens no loop.
+        **flags: Any flag of `python -m tfmem.run` for the device or a remedy, such as `card="t4"`
+            or `mixed_precision=True`.
+
+    Returns:
+        The report. A script that fails or does not fit is a result, which its `verdict` tells.
+
+    Raises:
+        TfmemError: An argument is wrong, or the script ran no op that could be measured.
+    """
+    refuse_unknown(flags, [*TARGET_OPTIONS, *Changes.__struct_fields__])
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise UsageError(f'args cannot be {args!r}. Give a list, as in ["--epochs", 3].')
+    given = {name: value for name, value in flags.items() if value is not None}
+    changes = {name: given[name] for name in Changes.__struct_fields__ if name in given}
+    line = [os.fspath(path), *map(str, args)]
+    script = make_script(line, changes, steps=steps, policy_given="memory_policy" in given)
+    checked(script.changes)
+    target = checked(make_target(given))
+    return Report([measure_script(script, target, Path(output_dir), lines_on_stderr(), timeout)])
 
 
 def measure_script(

@@ -5,3 +5,4 @@ PROFILE_FOLDER = "profile"
 NOTES_FILE = "notes.json"
 LOG_FILE = "worker.log"
 PAGE_FILE = "report.html"
+COMPARISON_FILE = "comparison.html"  # in the folder of the last of several runs

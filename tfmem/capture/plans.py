@@ -17,6 +17,14 @@ class Bucket(Struct, frozen=True):
     batch_size: int
 
 
+class AtBatch(Struct, frozen=True):
+    """How the batch that was asked about, or else a script's own, fares on one card."""
+
+    batch_size: int
+    verdict: Verdict
+    needed_bytes: int | None
+
+
 class Row(Struct, kw_only=True):
     """The limits of one model on one card at one length."""
 
@@ -52,6 +60,7 @@ class Row(Struct, kw_only=True):
     fails_at: int | None = None  # of a script: the least batch that failed or needs too much
     cached: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+    at_batch: AtBatch | None = None
     # The rest are for the plan's other searches, and are not in its JSON.
     asked_verdict: Verdict = _UNTRIED  # of the batch that was asked about, or else of one sample
     compared_at: int | None = None  # that batch, or the one at which remedies are compared

@@ -4,6 +4,7 @@ These records are the file format. A field may be added if it has a default; any
 needs a new FORMAT and a migration in store.py.
 """
 
+import re
 from typing import Literal
 
 from tfmem.capture.scripts import ScriptFacts
@@ -230,6 +231,9 @@ class Capture(Struct, frozen=True, kw_only=True):
     def is_foreign(self) -> bool:
         """Whether it is of a trace that tfmem did not record."""
         return self.workload is None and self.script is None
+
+    def lines_of(self, file: str) -> list[str]:
+        return re.split(r"\r\n|\r|\n", self.sources.get(file, "").rstrip())
 
     @property
     def framework(self) -> str:

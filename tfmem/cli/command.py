@@ -54,7 +54,7 @@ def run_command(
 
 
 def status_of(verdict: Verdict, strict: bool = False, own: int | None = None) -> int:
-    """The exit status for a verdict. `own` is that of the user's script."""
+    """The exit status for a verdict. `own` is that of the user's script, or else of a gate."""
     if verdict.does_not_fit:
         return DOES_NOT_FIT
     return own or (UNKNOWN if strict and verdict.is_unknown else ANSWERED)

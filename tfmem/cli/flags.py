@@ -90,6 +90,14 @@ CACHE: dict[str, _Flag] = {
 OUTPUT: dict[str, _Flag] = {
     "json": (bool, False, "Print JSON alone on stdout."),
     "html": (str, None, "Also write the page to this file."),
+    "details": (bool, False, "Print the full report, and not one screen."),
+}
+FORMATS = ("text", "markdown")
+GATE: dict[str, _Flag] = {
+    "format": (str, FORMATS[0], f"What to print: {', '.join(FORMATS)}."),
+    "fail_above": (str, None, "Fail if a peak is above this size, such as 3GiB."),
+    "baseline": (str, None, "A capture or trace to compare with."),
+    "fail_growth": (str, None, "Fail if a peak passes the baseline's by this: 5% or 200MiB."),
 }
 
 _DEFINERS = {

@@ -1,12 +1,9 @@
 """A script on the command line, with the flags that change it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from tfmem.capture.workload import BACKENDS
-from tfmem.errors import UsageError, require_choice, require_count
-from tfmem.job.source import MOST_BATCH, Changes, Script
+from tfmem.job.source import Changes, Script
 
 
 def split(words: list[str], table: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -21,17 +18,7 @@ def split(words: list[str], table: Mapping[str, Any]) -> tuple[list[str], list[s
 
 
 def script_of(line: list[str], values: Any, **more: Any) -> Script:
-    is_module = line[:1] == ["-m"]
-    line = line[is_module:]
-    if not line:
-        raise UsageError("Name a script, as in: tfmem run --card=t4 train.py. See --help.")
-    if not is_module and not Path(line[0]).exists():
-        raise UsageError(
-            f"There is no script {line[0]}. Give its path, with tfmem's flags before it."
-        )
+    from tfmem.job.scripts import make_script
+
     given = {name: values[name].value for name in Changes.__struct_fields__ if values[name].present}
-    for name in given.keys() & {"batch_size", "gradient_accumulation"}:
-        require_count(name, given[name], MOST_BATCH)
-    for backend in given["backend"].split(",") if "backend" in given else ():
-        require_choice("backend", backend, BACKENDS)
-    return Script(command=line, is_module=is_module, changes=Changes(**given), **more)
+    return make_script(line, given, **more)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -22,12 +22,16 @@ from tfmem.units import parse_size
 MOST_MODELS = 8
 
 _WORKED_OUT = ("context_bytes", "others_bytes", "own_card", "grows_by_default")
+TARGET_OPTIONS = [
+    *(name for name in Target.__struct_fields__ if name not in _WORKED_OUT),
+    *("context_size", "held_by_others"),
+]
 _OPTIONS = [
     *(name for name in Workload.__struct_fields__ if name != "as_compiled"),
-    *(name for name in Target.__struct_fields__ if name not in _WORKED_OUT),
-    *("context_size", "held_by_others", "mixed_precision"),
+    *(*TARGET_OPTIONS, "mixed_precision"),
 ]
 
+_Record = TypeVar("_Record")
 Models = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -66,10 +70,22 @@ def make_target(options: Mapping[str, Any]) -> Target:
     return target
 
 
+def refuse_unknown(options: Mapping[str, Any], known: list[str]) -> None:
+    for name in options.keys() - known:
+        raise UsageError(f"There is no option {name!r}.{suggest(name, known)}")
+
+
+def checked(record: _Record) -> _Record:
+    """The same record, if each of its fields has the type that it should."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(record), type=type(record))
+    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+        raise UsageError(f"An option has a value of the wrong kind: {error}.") from None
+
+
 def make_jobs(model: Models, options: Mapping[str, Any]) -> list[Job]:
     """A job for each model. `options` has the fields of a Workload and a Target, by flag name."""
-    for name in options.keys() - _OPTIONS:
-        raise UsageError(f"There is no option {name!r}.{suggest(name, _OPTIONS)}")
+    refuse_unknown(options, _OPTIONS)
     target = make_target(options)
     if options.get("xla") is False and "jax" in str(options.get("backend")):
         raise UsageError("JAX always compiles with XLA. Leave out --noxla.")
@@ -127,7 +143,4 @@ def _job(workload: Workload, target: Target, unchosen: tuple[str, ...]) -> Job:
         workload = msgspec.structs.replace(workload, as_compiled=unchosen)
     job = Job(workload=workload, source=source, target=target)
     check_source(workload, job.source)
-    try:
-        return msgspec.json.decode(msgspec.json.encode(job), type=Job)
-    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
-        raise UsageError(f"An option has a value of the wrong kind: {error}.") from None
+    return checked(job)

@@ -4,24 +4,46 @@ import contextlib
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tfmem.capture.scripts import ScriptError
-from tfmem.capture.workload import Workload
-from tfmem.errors import UsageError
+from tfmem.capture.workload import BACKENDS, Workload
+from tfmem.errors import UsageError, require_choice, require_count
 from tfmem.job.environments import installed, other_environment, pip_install
 from tfmem.job.notebooks import code_cells
 from tfmem.job.protocol import Job
-from tfmem.job.source import Script
+from tfmem.job.source import MOST_BATCH, Changes, Script
 from tfmem.job.target import Target
 from tfmem.job.versions import require_jax, require_tensorflow, tensorflow_in
 from tfmem.structs import replace
 
-_HEAD_OF_A_SCRIPT = 2**20
+_HEAD_OF_A_SCRIPT, _MOST_STEPS = 2**20, 10**9
+
+
+def make_script(line: list[str], changes: Mapping[str, Any], **more: Any) -> Script:
+    """`line` is a path, or -m and a module, and then its arguments."""
+    is_module = line[:1] == ["-m"]
+    line = line[is_module:]
+    if not line:
+        raise UsageError("Name a script, as in: tfmem run --card=t4 train.py. See --help.")
+    if not is_module and not Path(line[0]).exists():
+        raise UsageError(
+            f"There is no script {line[0]}. Give its path, with tfmem's flags before it."
+        )
+    for name in changes.keys() & {"batch_size", "gradient_accumulation"}:
+        require_count(name, changes[name], MOST_BATCH)
+    for backend in str(changes["backend"]).split(",") if "backend" in changes else ():
+        require_choice("backend", backend, BACKENDS)
+    if more.get("steps") is not None:
+        require_count("steps", more["steps"], _MOST_STEPS)
+    return Script(command=line, is_module=is_module, changes=Changes(**changes), **more)
 
 
 def job_of_script(script: Script, target: Target) -> Job:
     python, backend = target.python, _likely_backend(script, target.python)
+    require_choice("backend", backend, BACKENDS)  # as only a plan takes a list of them
     # Beside TensorFlow a script may import JAX and never use it, so there the worker checks.
     if script.changes.backend == "jax" or (
         python and backend == "jax" and not tensorflow_in(python)

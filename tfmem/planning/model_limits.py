@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from tfmem.capture.plans import Bucket, Row, with_headroom
+from tfmem.capture.plans import AtBatch, Bucket, Row, with_headroom
 from tfmem.job.checks import LONGEST_SEQUENCE, MOST_TOKENS
 from tfmem.job.protocol import Job
 from tfmem.launch.launcher import Launcher
@@ -37,6 +37,7 @@ class Limits:
         runner, wanted, row = self._runner, self._wanted, self._blank_row(length)
         if runner.loaded.error or runner.fixed_bytes > self._room:
             row.verdict = row.asked_verdict = OUT_OF_MEMORY.verdict
+            row.at_batch = AtBatch(wanted.batch, row.verdict, None) if wanted.batch else None
             row.reason = self._what_alone_does_not_fit(length)
             return row
         # XLA compiles anew for each trial, so a remedy's search under it starts near and ends soon.
@@ -69,6 +70,8 @@ class Limits:
         if self._generates and not wanted.rival:
             row.max_length, row.max_length_batch = self._context(length), wanted.batch or 1
         search.fill_in(row, wanted.batch, is_rough=bool(wanted.rival))
+        if wanted.batch:
+            row.at_batch = AtBatch(wanted.batch, row.asked_verdict, row.needed_bytes)
         row.recommended_tokens = row.max_tokens and max(with_headroom(row.max_tokens), length)
         self._say_what_limits(row, search)
         if wanted.buckets and row.recommended_tokens:

@@ -27,13 +27,14 @@ class Planner:
     remedies: Sequence[str] = ()
     buckets: bool = False
     folder: Path | None = None
-    on_first_fix: Callable[[Combination], None] | None = None  # is told as soon as one is found
+    # This is told as soon as one is found, and whether the card was simulated.
+    on_first_fix: Callable[[Combination, bool], None] | None = None
 
     def answer(self, launcher: Launcher, cache: bool) -> None:
         with self.open_subjects(launcher, cache) as subjects:
             targets = [each.job.target for each in subjects[0]]
-            is_simulated = all(will_simulate(each, launcher.progress) for each in targets)
-            at_once = workers_at_once() if is_simulated else 1
+            self._is_simulated = all(will_simulate(each, launcher.progress) for each in targets)
+            at_once = workers_at_once() if self._is_simulated else 1
             # A script's searches take turns at each trial, so that many can be under way.
             self._at_once = at_once * (_SEARCHES_A_WORKER if self.answers.script else 1)
             self._stopping, self._trials_at_once = launcher.stopping, at_once
@@ -46,7 +47,7 @@ class Planner:
         if self.remedies and batch:
             first = find_first_fix(subjects[0][0], batch, self.remedies, self._trials_at_once)
         if first and self.on_first_fix:
-            self.on_first_fix(first)
+            self.on_first_fix(first, self._is_simulated)
         for on_cards in subjects:
             rows = self._search_cards(on_cards)
             lengths = dict.fromkeys(row.seq_length for row in rows)

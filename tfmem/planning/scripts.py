@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from tfmem.capture.plans import Edit, Row
+from tfmem.capture.plans import AtBatch, Edit, Row
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.errors import TfmemError
 from tfmem.job.protocol import Job, Measurement
@@ -62,6 +62,7 @@ class ScriptSubject:
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         search = self._new_search()
         asked, rival, first = wanted.batch, wanted.rival, self._begin(search, wanted.batch)
+        goal = asked or (None if self._script.takes_batch else first)
         if rival:
             self._outdo(rival, search, search.need_at(asked or first))
         else:
@@ -70,14 +71,15 @@ class ScriptSubject:
             search.find()
             if other := self._varied.batch_to_settle_it():
                 self.trial(other, unbounded=True)
-            if asked and search.fits < asked < search.fails:
-                search.try_batches(asked)
+            if goal and search.fits < goal < search.fails:
+                search.try_batches(goal)
         row = self._row(search, asked, is_rough=rival is not None)
+        if goal and not rival:
+            row.at_batch = AtBatch(goal, search.verdict_at(goal), search.need_at(goal))
         if self._varied and (unvaried := self._varied.unvaried()):
             kept = f"The batch of {unvaried[0]} stayed as the script has it."
             row.reason = f"{row.reason} {kept}" if row.reason else kept
         if asked or wanted.compares:
-            goal = asked or (None if self._script.takes_batch else first)
             # With no batch to reach, remedies are compared at one that does not fit as it is.
             beyond = [batch for batch, need in search.needs.items() if need > search.room]
             row.compared_at = goal or max(beyond, default=min(2 * search.fails, search.most))

@@ -34,37 +34,47 @@ def _cited(analysis: Analysis, quote: Quote) -> str:
     return f"{quote.source + ', ' if several else ''}line {quote.line}: {quote.text}"
 
 
-def explanation_blocks(analysis: Analysis) -> list[Block]:
+def explanation_blocks(analysis: Analysis, details: bool = True) -> list[Block]:
+    """Without `details`, it is the cause, what to do, and where it failed."""
     blocks = [Block("answer", analysis.summary)]
-    about = [f"cause: {analysis.cause}", *filter(None, [analysis.framework, analysis.keras])]
+    about = [f"cause: {analysis.cause}"] if details else []
+    about += filter(None, [analysis.framework, analysis.keras])
     for count, name in ((analysis.other_failures, "more failure"), (analysis.warnings, "warning")):
         if count:
             about.append(f"{plural(count, name)} in the log")
-    blocks.append(Block("note", f"({'; '.join(about)})"))
-    if rows := list(_arithmetic(analysis)):
-        blocks.append(Block("heading", "The arithmetic (from the log)"))
-        blocks.append(Block("table", rows=[["", "size"], *rows]))
-    if details := list(_details(analysis)):
-        blocks += [Block("heading", "What failed"), *(Block("item", text) for text in details)]
-    if analysis.dump and analysis.dump.groups:
-        groups = [
-            [f"{count:,} x {format_size(size)}", format_mib(count * size)]
-            for count, size in analysis.dump.groups
-        ]
-        largest = ", ".join(map(format_size, analysis.dump.largest_chunks))
-        blocks.append(Block("heading", "What was live, in as much of the dump as the log has"))
-        blocks.append(Block("table", rows=[["chunks of equal size", "in all"], *groups]))
-        blocks.append(Block("item", f"The largest sizes: {largest}."))
-    if analysis.evidence:
-        blocks.append(Block("heading", "Evidence"))
-        blocks += [Block("item", _cited(analysis, quote)) for quote in analysis.evidence]
+    blocks.append(Block("note", f"({'; '.join([*about, 'figures are from the log'])})"))
     blocks.append(Block("heading", "What to do, in order"))
     for advice in analysis.advice:
         pasted = re.fullmatch(r"(.*) `([^`]+)`", advice)
         blocks.append(Block("item", pasted[1] if pasted else advice))
         if pasted:
             blocks.append(Block("code", textwrap.indent(pasted[2], "    ")))
+    if details:
+        return [*blocks, *_grounds(analysis)]
+    if said := " ".join(_what_failed(analysis, details)):
+        blocks.append(Block("text", said))
+    if analysis.evidence:
+        blocks.append(Block("heading", "For the arithmetic and the evidence, add --details."))
     return blocks
+
+
+def _grounds(analysis: Analysis) -> Iterator[Block]:
+    if rows := list(_arithmetic(analysis)):
+        yield from (Block("heading", "The arithmetic"), Block("table", rows=[["", "size"], *rows]))
+    if said := list(_what_failed(analysis, details=True)):
+        yield from (Block("heading", "What failed"), *(Block("item", text) for text in said))
+    if analysis.dump and analysis.dump.groups:
+        groups = [
+            [f"{count:,} x {format_size(size)}", format_mib(count * size)]
+            for count, size in analysis.dump.groups
+        ]
+        largest = ", ".join(map(format_size, analysis.dump.largest_chunks))
+        yield Block("heading", "What was live, in as much of the dump as the log has")
+        yield Block("table", rows=[["chunks of equal size", "in all"], *groups])
+        yield Block("item", f"The largest sizes: {largest}.")
+    if analysis.evidence:
+        yield Block("heading", "Evidence")
+        yield from (Block("item", _cited(analysis, quote)) for quote in analysis.evidence)
 
 
 def _arithmetic(analysis: Analysis) -> Iterator[list[str]]:
@@ -82,7 +92,7 @@ def _arithmetic(analysis: Analysis) -> Iterator[list[str]]:
     yield from ([name, format_mib(size)] for name, size in figures.items() if size is not None)
 
 
-def _details(analysis: Analysis) -> Iterator[str]:
+def _what_failed(analysis: Analysis, details: bool) -> Iterator[str]:
     if analysis.shape is not None:
         what = "Its largest buffer is" if analysis.program_bytes else "The tensor is"
         yield f"{what} {analysis.dtype or ''}{list(analysis.shape)}."
@@ -91,7 +101,7 @@ def _details(analysis: Analysis) -> Iterator[str]:
         yield f"It failed {_STAGES[analysis.stage]}."
     if analysis.layer:
         yield f"The layer is {analysis.layer}."
-    if analysis.op:
+    if analysis.op and details:
         yield f"The op is {analysis.op}."
     if analysis.user_line:
         yield f"Your code was at {analysis.user_line}."

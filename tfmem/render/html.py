@@ -17,7 +17,7 @@ def as_page(title: str, blocks: Iterable[Block]) -> str:
     """Returns a page with its style sheet and scripts inside it, which may run no other script."""
     blocks = list(blocks)
     explores = any(block.kind == "explorer" for block in blocks)
-    names = ("vendor/chart.umd.min.js", "report.js") if explores else ()
+    names = ["copy.js", *(["vendor/chart.umd.min.js", "report.js"] if explores else [])]
     scripts = [(_PAGE / name).read_text(encoding="utf-8") for name in names]
     digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()) for text in scripts)
     environment = jinja2.Environment(
@@ -30,5 +30,5 @@ def as_page(title: str, blocks: Iterable[Block]) -> str:
         categories=CATEGORIES,
         style=(_PAGE / "page.css").read_text(encoding="utf-8"),
         scripts=scripts,
-        allowed_scripts=" ".join(f"'sha256-{each.decode()}'" for each in digests) or "'none'",
+        allowed_scripts=" ".join(f"'sha256-{each.decode()}'" for each in digests),
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tfmem.capture.plans import Answers, Combination, RemedyResult, Row, SmallestCard
+from tfmem.capture.plans import Answers, AtBatch, Combination, RemedyResult, Row, SmallestCard
 from tfmem.job.remedies import DEFAULT_PARTS, REMEDIES
 from tfmem.render.plan_report import fixed_costs
 from tfmem.render.remedies_report import as_code
@@ -47,7 +47,7 @@ def summarise(answers: Answers, folder: Path | None) -> dict[str, Any]:
     }
 
 
-def _plain(record: Row | RemedyResult | Combination | SmallestCard) -> dict[str, Any]:
+def _plain(record: Row | AtBatch | RemedyResult | Combination | SmallestCard) -> dict[str, Any]:
     verdict = record.verdict.as_json() if record.verdict else {"verdict_reasons": []}
     return {**msgspec.to_builtins(record), **verdict}
 
@@ -61,6 +61,7 @@ def _row(row: Row) -> dict[str, Any]:
         "global_batch": row.max_batch * row.gpus,
         "parameters": row.facts.parameters,
         "budget": budget,
+        "at_batch": row.at_batch and _plain(row.at_batch),
     }
 
 

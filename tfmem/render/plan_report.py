@@ -7,16 +7,23 @@ from msgspec.structs import replace
 from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
 from tfmem.capture.records import ModelFacts
 from tfmem.render.blocks import Block
-from tfmem.render.remedies_report import remedy_blocks
+from tfmem.render.remedies_report import best_remedies, remedy_blocks
 from tfmem.render.wording import SOURCES, doubts, measured_on
-from tfmem.units import MIB, format_mib, format_size
+from tfmem.text import join_words
+from tfmem.units import MIB, format_beside, format_mib, format_size
 
 _CARDS_IN_A_TABLE = 4  # what fits 80 columns
+_FARES = {"fits": "fits", "does_not_fit": "does not fit", "unknown": "ran, but may not fit"}
 
 
-def plan_blocks(answers: Answers) -> list[Block]:
-    rows = answers.rows
-    blocks = list(_one(answers, rows[0]) if len(rows) == 1 else _table(answers))
+def plan_blocks(answers: Answers, details: bool = True) -> list[Block]:
+    rows, blocks = answers.rows, list(best_remedies(answers))
+    if len(rows) == 1:
+        blocks += _one(answers, rows[0], details or not answers.remedies)
+    elif len({(row.model, row.seq_length) for row in rows}) == 1 and all(r.at_batch for r in rows):
+        blocks += _which_card(answers)
+    else:
+        blocks += _table(answers)
     for row in {(row.model, row.card): row for row in rows if row.max_length is not None}.values():
         blocks.append(Block("answer", _context(row)))
     for smallest in answers.smallest_cards:
@@ -33,12 +40,12 @@ def plan_blocks(answers: Answers) -> list[Block]:
         blocks.append(Block("answer", text))
     for row in rows:
         blocks += _buckets(row)
-    for row in {row.model: row for row in rows if row.facts.trainable_bytes}.values():
+    for row in {r.model: r for r in rows if r.facts.trainable_bytes and details}.values():
         blocks += _budget(row)
     if answers.process_limit and rows[0].memory_limit_bytes:
         blocks += _process_limit(answers.process_limit, rows[0].memory_limit_bytes)
     if answers.remedies:
-        blocks += remedy_blocks(answers)
+        blocks += remedy_blocks(answers, details)
     return blocks
 
 
@@ -108,7 +115,7 @@ def _doubt(row: Row) -> str:
     return f"{text} {sure} sure, whichever algorithms win."
 
 
-def _one(answers: Answers, row: Row) -> Iterator[Block]:
+def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
     length = f" at length {row.seq_length:,}" if row.facts.takes_sequences else ""
     if not row.max_batch:
         yield Block("answer", f"On {_place(row)}, no batch of {row.model} fits. {row.reason}")
@@ -117,7 +124,7 @@ def _one(answers: Answers, row: Row) -> Iterator[Block]:
         return
     each = f" on each card, {row.max_batch * row.gpus:,} in all" if row.gpus > 1 else ""
     advice = f" Use {row.recommended_batch:,}, for {HEADROOM:.0%} headroom."
-    if row.recommended_batch != with_headroom(row.max_batch):
+    if row.recommended_batch < with_headroom(row.max_batch) and row.is_compiled:
         advice = f" Use {row.recommended_batch:,}, which fits whichever algorithms XLA picks."
     advice = "" if row.limited_by == "data" else advice
     batch = f"a batch of {row.max_batch:,}{length}{each}"
@@ -131,7 +138,13 @@ def _one(answers: Answers, row: Row) -> Iterator[Block]:
             f" Use {row.recommended_batch:,}." if 0 < (row.sure_batch or 0) < row.max_batch else ""
         )
     yield Block("answer", f"{answer}{advice if row.max_batch > 1 else ''} {_why(row)}".strip())
+    if (at := row.at_batch) and not answers.combination:
+        needs = f" It needs {format_size(at.needed_bytes)}" if at.needed_bytes else ""
+        needs += needs and f", in a pool of {format_size(row.pool_bytes)}."
+        yield Block("text", f"A batch of {at.batch_size:,} {_FARES[at.verdict.word]}.{needs}")
     yield from _setup(answers)
+    if not with_sums:
+        return
     if row.fixed_bytes is not None and row.per_sample_bytes and row.pool_bytes:
         yield Block(
             "heading", f"The peak, in a pool of {format_mib(row.pool_bytes)}", tag=SOURCES[row.kind]
@@ -160,13 +173,42 @@ def _one(answers: Answers, row: Row) -> Iterator[Block]:
         yield Block("table", rows=[["card", "batch", "peak"], *cards, total])
 
 
+def _which_card(answers: Answers) -> Iterator[Block]:
+    """One model or script, at one batch, on several cards."""
+    cards = sorted(answers.rows, key=lambda row: row.pool_bytes or 0)
+    tried = [(row, row.at_batch) for row in cards if row.at_batch]
+    what = f"{cards[0].model} at a batch of {tried[0][1].batch_size:,}"
+    fitting = next((row for row, at in tried if at.verdict.fits), None)
+    doubted = [(row, at) for row, at in tried if at.verdict.is_unknown]
+    if fitting:
+        answer = f"The smallest of these cards that fits {what} is {fitting.card}"
+    else:
+        answer = f"None of these cards {'is known to fit' if doubted else 'fits'} {what}"
+    yield Block("answer", f"{answer} ({SOURCES[cards[0].kind]}).")
+    yield from _setup(answers)
+    table = [["card", "verdict", "needs", "room left", "largest batch (to use)"]]
+    for row, at in tried:
+        need, room = at.needed_bytes, row.pool_bytes or 0
+        sizes = [format_beside(size, room) for size in ((need, room - need) if need else ())]
+        word = at.verdict.word.replace("_", " ")
+        table.append([row.card, word, *(sizes or ["unknown"] * 2), _cell(row)])
+    yield Block("table", rows=table, names=2)
+    for row, at in doubted:
+        yield Block("item", f"{row.card}: It ran, but {doubts(at.verdict)}")
+    for reason in dict.fromkeys(filter(None, map(_why, cards))):
+        named = join_words([row.card for row in cards if _why(row) == reason])
+        yield Block("item", f"The largest batch on {named}: {reason}")
+    if any(row.verdict.is_unknown for row in cards):
+        yield Block("note", "A largest batch with a ? ran, but is not sure to fit a real card.")
+
+
 def _table(answers: Answers) -> Iterator[Block]:
     rows = answers.rows
     each = f" on each of {rows[0].gpus} cards" if rows[0].gpus > 1 else ""
     yield Block(
         "answer",
-        f"The largest batch{each}, and in brackets the one to use for {HEADROOM:.0%} headroom "
-        f"({SOURCES[rows[0].kind]}).",
+        f"The largest batch{each}, and in brackets the one to use, which leaves "
+        f"{HEADROOM:.0%} of headroom or more ({SOURCES[rows[0].kind]}).",
     )
     if any(row.verdict.is_unknown for row in rows):
         yield Block("answer", "It is unknown whether those marked with ? will fit.")

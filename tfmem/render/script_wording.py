@@ -1,5 +1,7 @@
 """What a report says of a user's script beside its memory."""
 
+from collections.abc import Iterator
+
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import ScriptFacts, ScriptPhase
 from tfmem.text import join_words, plural
@@ -8,8 +10,10 @@ from tfmem.units import format_mib
 _SHOWN = 6
 
 
-def how_it_ended(script: ScriptFacts) -> str:
+def how_it_ended(script: ScriptFacts, ran_out: bool) -> str:
     steps = plural(script.steps, "training step")
+    if ran_out and script.ending == "error":
+        return f"ran out of memory after {steps}"
     shortened = " in shortened loops" if any(each.shortened for each in script.phases) else ""
     return {
         "finished": f"ran to its end, with {steps}{shortened}",
@@ -20,21 +24,17 @@ def how_it_ended(script: ScriptFacts) -> str:
     }[script.ending]
 
 
-def where_it_peaks(phases: list[ScriptPhase]) -> str:
-    """The end of a sentence on the peak, if there are several phases that it could lie in."""
-    if len([each for each in phases if each.where]) < 2:
-        return ""
-    return f", in {max(phases, key=lambda each: each.peak_bytes).name}"
-
-
-def phase_rows(phases: list[ScriptPhase], most: int | None) -> list[list[str]]:
+def phase_rows(
+    phases: list[ScriptPhase], most: int | None, failing: ScriptPhase | None
+) -> list[list[str]]:
     """The table of phases, in their order. Beyond `most`, those with low peaks are left out."""
     highest = sorted(phases, key=lambda each: -each.peak_bytes)[:most]
     rows = [["phase", "where", "steps", "peak"]]
     for phase in (each for each in phases if any(each is high for high in highest)):
         steps = f"{phase.steps:,}{' (shortened)' if phase.shortened else ''}" if phase.where else ""
         where = phase.where or "between the others"
-        rows.append([phase.kind, where, steps, format_mib(phase.peak_bytes)])
+        kind = f"{phase.kind} (runs out)" if phase is failing else phase.kind
+        rows.append([kind, where, steps, format_mib(phase.peak_bytes)])
     if left_out := len(phases) - len(highest):
         rows.append([f"{left_out:,} more", "with lower peaks", "", ""])
     return rows
@@ -45,12 +45,19 @@ def _some(names: list[str], count: int) -> str:
     return join_words(names[:_SHOWN] + more)
 
 
+def forced_branches(script: ScriptFacts) -> Iterator[str]:
+    if script.forced_branches:
+        lines = _some(script.forced_branches, len(script.forced_branches))
+        yield (
+            f"A branch that rests on a result, the time or chance was taken once, to see what it "
+            f"needs (at {lines}). A real run may never take it."
+        )
+
+
 def script_notes(capture: Capture) -> list[str]:
-    script, notes = capture.script, []
+    script, notes = capture.script, list[str]()
     if script is None:
         return []
-    if script.cause_text:
-        notes.append(f"{script.cause_text} (Cause: {script.cause}.)")
     if script.own_settings:
         notes.append(
             f"The script's own device settings were kept: {join_words(script.own_settings)}."
@@ -80,12 +87,7 @@ def script_notes(capture: Capture) -> list[str]:
             "A simulated run's output is garbage, so changes to these were held back: "
             f"{_some(script.held_back, script.held_back_count)}."
         )
-    if script.forced_branches:
-        lines = _some(script.forced_branches, len(script.forced_branches))
-        notes.append(
-            f"A branch that rests on a result, the time or chance was taken once, to see what it "
-            f"needs (at {lines}). A real run may never take it."
-        )
+    notes += forced_branches(script)
     if script.invented_reads:
         lines = _some(script.invented_reads, len(script.invented_reads))
         notes.append(

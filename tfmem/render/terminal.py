@@ -12,7 +12,7 @@ from rich.text import Text
 from tfmem.render.blocks import Block
 from tfmem.text import printable
 
-WIDTH, _BAR_WIDTH = 80, 56
+WIDTH, _BAR_WIDTH = 80, 54
 _STYLES = {"answer": "bold", "heading": "bold", "note": "dim"}
 _MARKS = {"context": ("=", "yellow"), "idle pool": (".", "dim"), "live tensors": ("#", "cyan")}
 
@@ -46,20 +46,22 @@ def _lines(block: Block, console: Console) -> Iterator[Text]:
         table = Table(box=None, show_header=False, pad_edge=False, padding=(0, 1))
         for column in range(len(block.rows[0])):
             table.add_column(justify="left" if column < block.names else "right", overflow="fold")
-        for number, row in enumerate(block.rows):
+        for number, row in list(enumerate(block.rows))[not any(block.rows[0]) :]:
             table.add_row(*(Text(printable(cell), "" if number else "dim") for cell in row))
         for parts in console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
             yield Text.assemble(*((part.text, part.style or "") for part in parts))
     elif block.kind == "bars":
         scale = max(sum(sizes.values()) for sizes in block.data.values()) / _BAR_WIDTH
-        for label, sizes in block.data.items():
-            bar = (
-                (_MARKS[n][0] * max(1, round(s / scale)), _MARKS[n][1]) for n, s in sizes.items()
-            )
-            yield Text.assemble(f"  {label:<8}", *bar)
+        totals = block.rows[0] if block.rows else [""] * len(block.data)
+        for (label, sizes), total in zip(block.data.items(), totals, strict=True):
+            bar = Text.assemble(f"  {label:<8}")
+            for name, size in sizes.items():
+                bar.append(_MARKS[name][0] * max(1, round(size / scale)), _MARKS[name][1])
+            yield bar + total.rjust(WIDTH - len(bar))
         yield Text.assemble(" " * 8, *((f"  {m} {name}", s) for name, (m, s) in _MARKS.items()))
     else:
         first, rest = ("  - ", "    ") if block.kind == "item" else ("", "")
-        text = Text(printable(block.with_tag), _STYLES.get(block.kind, ""))
+        lines = map(printable, block.data or [block.with_tag])
+        text = Text("\n".join(lines), _STYLES.get(block.kind, ""))
         for number, line in enumerate(text.wrap(console, WIDTH - len(first))):
             yield Text(rest if number else first) + line

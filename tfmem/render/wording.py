@@ -3,17 +3,14 @@
 import math
 
 from tfmem.analysis.autotuning import scratch_of
-from tfmem.analysis.batch_share import batch_bytes, batch_of, smaller_batch_may_fit
-from tfmem.analysis.cause_findings import BEYOND_THE_BATCH
-from tfmem.analysis.findings import main_cause
-from tfmem.analysis.groups import fullest_device, telling_device
+from tfmem.analysis.groups import fullest_device, room_of, telling_device
 from tfmem.analysis.pool_findings import MOSTLY_USED
-from tfmem.analysis.verdict import growth_to_blame, verdict_of
+from tfmem.analysis.verdict import is_need_whole, verdict_of
 from tfmem.capture.records import Capture, Device
-from tfmem.capture.scripts import Growth
+from tfmem.capture.scripts import ScriptPhase
 from tfmem.capture.verdicts import Verdict
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
-from tfmem.render.script_wording import how_it_ended, where_it_peaks
+from tfmem.render.script_wording import how_it_ended
 from tfmem.simulator.environment import ATTENTION, RECURRENT
 from tfmem.text import join_words
 from tfmem.units import MIB, format_count, format_mib, format_size
@@ -27,7 +24,6 @@ _LIBRARIES = {
     "keras-hub": "KerasHub",
     "transformers": "transformers",
 }
-_MODES = {"train": "training", "generate": "generation"}
 _PHASES = {
     "load": "loading",
     "inputs": "placing the inputs",
@@ -44,45 +40,6 @@ def provenance(capture: Capture) -> str:
     if capture.is_foreign:
         return "from the trace"
     return SOURCES[fullest_device(capture).kind]
-
-
-def _place(device: Device) -> str:
-    return {
-        "simulated": f"a simulated {device.name}",
-        "gpu": f"this {device.name} (measured)",
-        "cpu": "the CPU (measured)",
-    }[device.kind]
-
-
-def answer(capture: Capture, verdict: Verdict) -> str:
-    """The opening of a report, whose first sentence gives the verdict."""
-    device = fullest_device(capture)
-    peak = format_size(device.peak_bytes)
-    if verdict.does_not_fit:
-        return _failure(capture, verdict, device)
-    if capture.is_foreign:
-        return (
-            f"Live memory peaks at {peak} on {device.name} in the trace {capture.title}, and it is "
-            "unknown whether the rest of its program needs more."
-        )
-    if verdict.is_unknown:
-        seen = f"it reached {peak}" if device.peak_bytes else "nothing was seen on the device"
-        return (
-            f"It is unknown whether {capture.title} will fit on {_place(device)}: {seen}, but "
-            f"{doubts(verdict)}"
-        )
-    loading = [each for each in device.phases if each.name in ("load", "quantizing")]
-    needs = f"needs {format_size(loading[-1].live_bytes)} once loaded and" if loading else "needs"
-    highest = [each.name for each in loading if each.peak_bytes == device.peak_bytes]
-    if capture.script:  # its model may be built as late as its first step
-        needs = f"needs {peak} at its peak{where_it_peaks(capture.script.phases)}"
-    elif highest:
-        needs += f" {peak} at its peak, which comes while {_PHASES[highest[0]]}"
-    else:
-        needs += f" {peak} at its peak in {_MODES.get(capture.mode or '', 'inference')}"
-    each = f", on each of {len(capture.devices)} cards" if len(capture.devices) > 1 else ""
-    fits = f"On {_place(device)}, {capture.title} {needs}{each}, and it fits."
-    return f"{fits} {_why_more(capture, device)}".strip()
 
 
 def doubts(verdict: Verdict) -> str:
@@ -127,99 +84,57 @@ def three_figures(capture: Capture) -> str | None:
     return f"{text} ({'simulated' if spread.trials else 'assumed, for the order of ops'})."
 
 
-def _why_more(capture: Capture, device: Device) -> str:
-    pool, context = device.greedy_pool_bytes, device.context_bytes
-    is_growing = capture.memory_policy == "growth" and not capture.memory_limit_bytes
-    if capture.grows_by_default and is_growing and device.process_bytes:
-        return (
-            f"nvidia-smi shows {format_size(device.process_bytes)}, as "
-            "TF_FORCE_GPU_ALLOW_GROWTH=true is set here and the pool grows only as it is needed."
-        )
-    if capture.script and capture.script.own_settings and device.process_bytes:
-        return (
-            f"With its own device settings, nvidia-smi shows {format_size(device.process_bytes)}."
-        )
-    if pool is None and device.kind == "gpu" and device.process_bytes:
-        return f"nvidia-smi shows {format_size(device.process_bytes)}."
-    if pool is None:
-        return "On a GPU, nvidia-smi would show nearly the whole card unless growth is on."
-    if capture.memory_limit_bytes:
-        if device.process_bytes is None:
-            return f"The limit is a hard cap of {format_mib(pool)}, with the context on top."
-        return (
-            f"nvidia-smi shows {format_size(device.process_bytes)}: a pool of "
-            f"{format_mib(device.pool_bytes)} under the limit's hard cap, with the context on top."
-        )
-    shown = format_size(pool + context) if context else "more than that"
-    when = "Without TF_FORCE_GPU_ALLOW_GROWTH" if capture.grows_by_default else "By default"
-    return (
-        f"{when} nvidia-smi shows {shown}, because {capture.framework} takes a greedy pool of "
-        f"{format_size(pool)} whatever the model."
-    )
+def need(capture: Capture) -> str:
+    """The peak that it had or was heading for, with what qualifies it."""
+    script, size = capture.script, format_size(telling_device(capture).peak_bytes)
+    verdict, growth = verdict_of(capture), script and script.growth
+    if not is_need_whole(capture):
+        return f"{'over' if verdict.does_not_fit else 'at least'} {size}"
+    if growth and growth.carried_bytes and not growth.is_slight:
+        return f"{size} (assumed, at the rate at which it grows)"
+    return size
 
 
-def _failure(capture: Capture, verdict: Verdict, device: Device) -> str:
-    limit, failure = capture.memory_limit_bytes, capture.failure
-    within = f" within a limit of {format_mib(limit)}" if limit else ""
-    opening = f"{capture.title} does not fit on {_place(device)}{within}."
-    if verdict.has("no_room_for_constants"):
-        return f"{opening} {verdict.reasons[0].text}"
-    if failure and device.limit_bytes and (growth := growth_to_blame(capture)):
-        opening += f" {_by_growth(growth, device.limit_bytes)}"
-    elif device.needed and device.limit_bytes:
-        opening += f" {_by_how_much(capture, device.limit_bytes)}"
-    if not failure or (capture.script and capture.script.failed_allocations):
-        opening += f" {verdict.reasons[0].text}"
-    if not failure:
-        return opening
-    during = _PHASES.get(failure.phase, failure.phase)
-    if verdict.has("too_large_for_an_op"):
-        return f"{opening} It is too large for an op in {during}, on any card: {failure.message}"
-    what = format_size(failure.requested_bytes) if failure.requested_bytes else "more"
-    if failure.shape is not None:
-        what += f" for a {failure.dtype or ''}{list(failure.shape)} tensor"
-    if failure.op:
-        what += f" ({failure.op})"
+def where_it_peaks(capture: Capture) -> str:
+    """As in "in fit at train.py, line 9", or nothing if that is not known."""
+    if capture.script:
+        top = max(capture.script.telling_phases, key=lambda each: each.peak_bytes, default=None)
+        return f"in {top.name}" if top and top.where else ""
+    device = telling_device(capture)
+    highest = [each.name for each in device.phases if each.peak_bytes == device.peak_bytes]
+    return f"in {_PHASES[highest[0]]}" if highest and highest[0] in _PHASES else ""
+
+
+def where_it_runs_out(capture: Capture) -> ScriptPhase | None:
+    """The first phase of a script that needs more than there is, or else its highest."""
+    phases = capture.script.needed_phases if capture.script else []
+    room = room_of(capture) or 0
+    over = (each for each in phases if each.where and each.peak_bytes > room)
+    return next(over, None) or max(phases, key=lambda each: each.peak_bytes, default=None)
+
+
+def failure(capture: Capture, names_op: bool) -> str:
+    """What was being asked for when it failed."""
+    failed, device = capture.failure, fullest_device(capture)
+    if not failed:
+        return ""
+    during = _PHASES.get(failed.phase, failed.phase)
+    if verdict_of(capture).has("too_large_for_an_op"):
+        error = capture.script and capture.script.error
+        at = f" at {error.where}" if error and error.where else ""
+        return f"It is too large for an op in {during}{at}, on any card: {failed.message}"
+    what = format_size(failed.requested_bytes) if failed.requested_bytes else "more"
+    if failed.shape is not None:
+        what += f" for a {failed.dtype or ''}{list(failed.shape)} tensor"
+    if names_op and failed.op and not failed.op.startswith("__inference"):
+        what += f" ({failed.op})"
     if capture.script and capture.script.user_line:
         what += f" at {capture.script.user_line},"
-    live = failure.in_use_bytes if failure.in_use_bytes is not None else device.peak_bytes
+    live = failed.in_use_bytes if failed.in_use_bytes is not None else device.peak_bytes
     return (
-        f"{opening} In {during} it asked for {what} with {format_size(live)} live, of a pool that "
-        f"can reach {format_size(device.limit_bytes)}."
+        f"In {during} it asked for {what} with {format_size(live)} live, of a pool that can reach "
+        f"{format_size(device.limit_bytes)}."
     )
-
-
-def _by_growth(growth: Growth, pool: int) -> str:
-    text = f"The cause is a leak: {growth}, which fills the pool at {growth.fills(pool)}."
-    if growth.of and (end := growth.peak_at(growth.of)) > pool:
-        text += f" By its end it would need {format_size(end)} (assumed, at that rate)."
-    return text
-
-
-def _by_how_much(capture: Capture, pool: int) -> str:
-    need, script = telling_device(capture).peak_bytes, capture.script
-    least = "at least " if script and not script.needed_is_whole else ""
-    needs = f"It needs {least}{format_size(need)}"
-    if script:
-        needs += where_it_peaks(script.needed_phases)
-    if need <= pool:
-        return f"{needs}, which the pool could hold: the cause is fragmentation."
-    cause = "" if main_cause(capture) else ": the cause is size"
-    more = format_size(need - pool)
-    return f"{needs}, which is {more} more than the pool{cause}.{_of_batch(capture)}"
-
-
-def _of_batch(capture: Capture) -> str:
-    """A sentence, with a leading space, on what a smaller batch could save."""
-    batch, size, cause = batch_of(capture), batch_bytes(capture), main_cause(capture)
-    if cause and cause.id in BEYOND_THE_BATCH:
-        return ""
-    if batch == 1:
-        return " The batch is 1 already."
-    if not batch or size is None:
-        return ""
-    futile = "" if smaller_batch_may_fit(capture) else ", so no smaller batch would fit"
-    return f" Of the need, {format_size(size)} depends on the batch{futile}."
 
 
 def setup(capture: Capture) -> str:
@@ -231,7 +146,8 @@ def setup(capture: Capture) -> str:
         known = [] if capture.script.ending == "killed" else [compiled]
         known += ["on JAX"] if capture.backend == "jax" else []
         known += [f"with {' '.join(capture.script.flags)}"] if capture.script.flags else []
-        return ", ".join([*parts, *known, how_it_ended(capture.script)])
+        ending = how_it_ended(capture.script, capture.outcome == "out_of_memory")
+        return ", ".join([*parts, *known, ending])
     if workload is None:
         return "Categories are guessed from op names, as tfmem did not record this trace."
     parts += [workload.task, workload.precision]

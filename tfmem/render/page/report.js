@@ -2,7 +2,7 @@
 // Draws each device's timeline, flame graph, layer tree and tensor table.
 // Names go in as text, never as HTML.
 
-const MIB = 2 ** 20;
+const [MIB, GIB] = [2 ** 20, 2 ** 30];
 const [SIZE, SLACK, COUNT, CATEGORY, OP, SHAPE, LAYER, STACK] = [0, 1, 2, 3, 4, 5, 6, 7];
 const ROWS_AT_A_TIME = 15;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -18,6 +18,11 @@ function mib(bytes) {
   return `${(bytes / MIB).toLocaleString("en", options)} MiB`;
 }
 
+// As a size is written in the report's sentences.
+function size(bytes) {
+  return bytes < GIB ? mib(bytes) : `${(bytes / GIB).toLocaleString("en", { minimumFractionDigits: 1, maximumFractionDigits: 1 })} GiB`;
+}
+
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   made.className = className;
@@ -25,10 +30,43 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function totals({ events, live }) {
+  return events.map((_, index) => Object.values(live).reduce((sum, sizes) => sum + sizes[index], 0));
+}
+
+// The events from the foot of the peak's rise to that of its fall.
+function aroundThePeak(timeline) {
+  const [{ events, peak_event: at }, sums] = [timeline, totals(timeline)];
+  const top = events.indexOf(at);
+  const foot = (step) => {
+    const side = step < 0 ? sums.slice(0, top + 1) : sums.slice(top);
+    const level = sums[top] - 0.7 * (sums[top] - Math.min(...side));
+    let index = top;
+    while (sums[index] > level && index + step in sums) index += step;
+    return events[index];
+  };
+  const [from, to] = [foot(-1), foot(1)];
+  return [from - (to - from) / 5, to + (to - from) / 5];
+}
+
+// The peak from the bottom of the chart up, in parts that have one category and one origin.
+function partsOfThePeak({ tensors, stacks }, categories) {
+  return categories.flatMap((category) => {
+    const parts = new Map();
+    for (const tensor of tensors.filter((each) => each[CATEGORY] === category)) {
+      const line = stacks[tensor[STACK]].at(-1)?.match(/\((.*)\)$/)[1];
+      const layer = tensor[LAYER].split("/").at(-1).replace(/[_ .]*\d+$/, "");
+      const name = [line ?? layer, tensor[SHAPE] === "unknown" ? "" : tensor[SHAPE]].join(" ").trim();
+      parts.set(name, (parts.get(name) ?? 0) + tensor[SIZE]);
+    }
+    return [...parts].sort((a, b) => b[1] - a[1]);
+  });
+}
+
 // XLA takes one buffer for a whole step. This opens the event at the peak out into what happens inside.
 function withXlaOpened(data) {
   const { events, live, pool, peak_event: at, inside_xla: inside } = data.timeline;
-  if (!inside) return { ...data, around: [at - events.at(-1) / 40, at + events.at(-1) / 40] };
+  if (!inside) return { ...data, around: aroundThePeak(data.timeline) };
   const [index, fullest] = [events.indexOf(at), inside.events.indexOf(inside.peak_event)];
   const width = Math.max(events.at(-1) / 2, 100);
   const place = (event) => at + (event / inside.events.at(-1)) * width;
@@ -46,14 +84,16 @@ function withXlaOpened(data) {
   return { ...data, timeline, phases: phases.sort((a, b) => a[1] - b[1]), around: [at, at + width] };
 }
 
-function makeZoomable(section, chart, { timeline, around }, dragged) {
+function makeZoomable(section, chart, { timeline, around, peak, limit }, dragged) {
   const [canvas, last] = [chart.canvas, timeline.events.at(-1)];
-  function show(from, to) {
+  function show(from, to, zoomed = false) {
     Object.assign(chart.options.scales.x, { min: Math.max(from, 0), max: Math.min(Math.max(to, from + 4), last) });
+    canvas.dataset.zoomed = from > 0 || to < last || zoomed ? "yes" : "";
+    chart.options.scales.y.max = canvas.dataset.zoomed ? 1.1 * Math.max(peak, limit?.bytes ?? 0) : undefined;
     chart.update();
   }
-  canvas.addEventListener("pointerdown", ({ offsetX, offsetY, pointerId }) => {
-    if (offsetY > chart.chartArea.bottom) return; // the legend
+  canvas.addEventListener("pointerdown", ({ offsetX, offsetY, pointerId, pointerType }) => {
+    if (pointerType === "touch" || offsetY > chart.chartArea.bottom) return; // a swipe scrolls, and below is the legend
     dragged.splice(0, 2, offsetX, offsetX);
     canvas.setPointerCapture(pointerId);
   });
@@ -66,11 +106,74 @@ function makeZoomable(section, chart, { timeline, around }, dragged) {
     const [from, to] = dragged.splice(0).sort((a, b) => a - b);
     if (to - from > 4) show(chart.scales.x.getValueForPixel(from), chart.scales.x.getValueForPixel(to));
   });
-  section.querySelector(".at-peak").addEventListener("click", () => show(...around));
+  section.querySelector(".at-peak").addEventListener("click", () => show(...around, true));
   section.querySelector(".whole").addEventListener("click", () => show(0, last));
 }
 
-function timelineMarks({ timeline, phases, peak }, dragged) {
+function label(ctx, text, left, top, ink, { left: least, right: most }) {
+  const width = Math.min(ctx.measureText(text).width, most - least - 8);
+  const start = Math.max(Math.min(left, most - width - 4), least + 4);
+  ctx.fillStyle = colour("paper");
+  ctx.globalAlpha = 0.85;
+  ctx.fillRect(start - 3, top - 12, width + 6, 16);
+  ctx.globalAlpha = 1;
+  ctx.fillStyle = colour(ink);
+  ctx.fillText(text, start, top, width);
+}
+
+function limitMarks({ timeline, limit, failing }) {
+  const sums = totals(timeline);
+  const over = timeline.events.filter((_, index) => sums[index] > limit.bytes);
+  return {
+    id: "limit",
+    afterDatasetsDraw({ ctx, chartArea, scales: { x, y } }) {
+      const top = y.getPixelForValue(limit.bytes);
+      ctx.save();
+      ctx.font = "bold 12px system-ui, sans-serif";
+      ctx.strokeStyle = ctx.fillStyle = colour("alarm");
+      const [from, to] = (over.length ? [over[0], over.at(-1)] : [timeline.peak_event, timeline.peak_event]).map((each) => x.getPixelForValue(each));
+      const [start, end] = [Math.max(from - 1, chartArea.left), Math.min(to + 1, chartArea.right)];
+      if (failing && start < end) {
+        ctx.fillRect(start, chartArea.bottom + 2, end - start, 4);
+        label(ctx, failing, start, chartArea.bottom + 20, "alarm", { left: 0, right: chartArea.right });
+      }
+      ctx.lineWidth = 2;
+      ctx.setLineDash([6, 4]);
+      ctx.beginPath();
+      ctx.moveTo(chartArea.left, top);
+      ctx.lineTo(chartArea.right, top);
+      ctx.stroke();
+      label(ctx, limit.label, chartArea.left, top + 17, "alarm", chartArea);
+      ctx.restore();
+    },
+  };
+}
+
+// Once it is zoomed, the peak is divided into its parts, and those that have room are named.
+function partMarks({ timeline }, parts) {
+  return {
+    id: "parts",
+    afterDatasetsDraw({ ctx, chartArea, scales: { x, y } }) {
+      const left = x.getPixelForValue(timeline.peak_event);
+      if (!ctx.canvas.dataset.zoomed || left < chartArea.left || left > chartArea.right) return;
+      ctx.save();
+      ctx.font = "12px system-ui, sans-serif";
+      let below = 0;
+      for (const [name, bytes] of parts) {
+        const [bottom, top] = [y.getPixelForValue(below), y.getPixelForValue((below += bytes))];
+        if (bottom - top < 15) continue;
+        ctx.strokeStyle = colour("ink");
+        ctx.strokeRect(left - 3, top, 6, bottom - top);
+        label(ctx, `${name} \u00b7 ${size(bytes)}`, left + 10, (top + bottom) / 2 + 4, "ink", chartArea);
+      }
+      ctx.restore();
+    },
+  };
+}
+
+function timelineMarks({ timeline, phases, peak: whole }, dragged) {
+  const peak = Math.max(...totals(timeline));
+  const name = peak < 0.99 * whole ? "highest traced" : "peak";
   return {
     id: "marks",
     afterDatasetsDraw({ ctx, chartArea, scales: { x, y } }) {
@@ -99,7 +202,7 @@ function timelineMarks({ timeline, phases, peak }, dragged) {
       ctx.fill();
       ctx.font = "bold 12px system-ui, sans-serif";
       ctx.textAlign = onLeft ? "right" : "left";
-      ctx.fillText(`peak ${mib(peak)}`, left + (onLeft ? -8 : 8), Math.max(top - 4, chartArea.top + 12));
+      ctx.fillText(`${name} ${size(peak)}`, left + (onLeft ? -8 : 8), Math.max(top - 4, chartArea.top + 12));
       ctx.restore();
     },
   };
@@ -134,12 +237,17 @@ function drawTimeline(section, data, categories) {
     });
   }
   Chart.defaults.color = colour("soft");
-  const chart = new Chart(section.querySelector("canvas"), {
+  const [canvas, parts] = [section.querySelector("canvas"), partsOfThePeak(data, categories)];
+  const largest = parts.toSorted((a, b) => b[1] - a[1]).slice(0, 3).map(([name, bytes]) => `${name} ${size(bytes)}`);
+  const said = [`Live memory peaks at ${size(Math.max(...totals(data.timeline)))}`, data.limit?.label, data.failing && `It ${data.failing}`];
+  canvas.ariaLabel = `${said.filter(Boolean).join(". ")}. Its largest parts are ${largest.join("; ")}.`;
+  const chart = new Chart(canvas, {
     type: "line",
     data: { datasets },
-    plugins: [timelineMarks(data, dragged)],
+    plugins: [timelineMarks(data, dragged), partMarks(data, parts), ...(data.limit ? [limitMarks(data)] : [])],
     options: {
       animation: false,
+      events: ["mousemove", "mouseout", "click"], // and no touches, which are for scrolling
       maintainAspectRatio: false,
       layout: { padding: { top: 18 } },
       interaction: { mode: "index", intersect: false },
@@ -151,21 +259,22 @@ function drawTimeline(section, data, categories) {
           max: events.at(-1),
           grid: { display: false },
           ticks: { display: false },
-          title: { display: true, text: "allocations and frees, in order" },
+          title: { display: true, text: "allocations and frees, in order", padding: { top: data.failing ? 20 : 4 } },
         },
         y: {
           stacked: true,
           beginAtZero: true,
           grace: "5%",
+          suggestedMax: data.limit?.bytes,
           grid: { color: colour("line") },
-          ticks: { callback: mib, stepSize: 2 ** Math.floor(Math.log2(data.peak / 4)), maxTicksLimit: 17 },
+          ticks: { callback: data.peak < 4 * GIB ? mib : (bytes) => `${bytes / GIB} GiB`, stepSize: 2 ** Math.floor(Math.log2(data.peak / 4)), maxTicksLimit: 17, includeBounds: false },
         },
       },
       plugins: {
         legend: { position: "bottom", labels: { boxWidth: 12 } },
         tooltip: {
           filter: (item) => item.parsed.y > 0,
-          callbacks: { title: () => "", label: (item) => `${item.dataset.label}: ${mib(item.parsed.y)}` },
+          callbacks: { title: () => "", label: (item) => `${item.dataset.label}: ${size(item.parsed.y)}` },
         },
       },
     },
@@ -188,7 +297,7 @@ function treeOf(tensors, pathOf) {
   return root;
 }
 
-function drawFlames(section, { tensors, stacks, peak }) {
+function drawFlames(section, { tensors, stacks, peak, limit }) {
   const [flame, buttons] = [section.querySelector(".flame"), section.querySelectorAll(".flame-by")];
   const paths = {
     layer: (tensor) => tensor[LAYER].split("/"),
@@ -197,8 +306,8 @@ function drawFlames(section, { tensors, stacks, peak }) {
 
   function bar(name, node, onClick) {
     const [[category]] = Object.entries(node.sizes).sort((a, b) => b[1] - a[1]);
-    const button = element("button", category, `${name} \u00b7 ${mib(node.total)}`);
-    button.title = [name, ...Object.entries(node.sizes).map(([each, size]) => `${each}: ${mib(size)}`)].join("\n");
+    const button = element("button", category, `${name} \u00b7 ${size(node.total)}`);
+    button.title = [name, ...Object.entries(node.sizes).map(([each, bytes]) => `${each}: ${mib(bytes)}`)].join("\n");
     button.addEventListener("click", onClick);
     return button;
   }
@@ -216,7 +325,13 @@ function drawFlames(section, { tensors, stacks, peak }) {
 
   function show(trail) {
     const above = trail.slice(0, -1).map(([name, node], depth) => bar(name, node, () => show(trail.slice(0, depth + 1))));
+    const hadFocus = flame.contains(document.activeElement);
     flame.replaceChildren(...above, branch(trail, trail.at(-1)[1].total / 300));
+    if (hadFocus) flame.querySelectorAll("button")[above.length].focus();
+    if (limit && limit.bytes < peak && !above.length) {
+      const line = element("div", limit.bytes > peak / 2 ? "limit late" : "limit", element("span", "", limit.label));
+      flame.appendChild(line).style.left = `${(limit.bytes / peak) * 100}%`;
+    }
   }
 
   for (const button of buttons) {

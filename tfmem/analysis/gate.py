@@ -1,11 +1,12 @@
 """Limits that a build can hold a peak to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tfmem.analysis.groups import fullest_device
+from tfmem.analysis.groups import telling_device
 from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture
+from tfmem.capture.verdicts import ReasonId
 from tfmem.errors import UsageError
 from tfmem.units import format_mib, parse_percentage, parse_size
 
@@ -15,13 +16,22 @@ class Ceiling:
     bytes: int
     reason: str
 
-    def breaches(self, captures: Sequence[Capture]) -> Iterator[str]:
-        for capture in captures:
-            peak = fullest_device(capture).peak_bytes
-            if peak > self.bytes:
-                yield f"{capture.title} peaks at {format_mib(peak)}, above {self.reason}."
-            elif gaps := verdict_of(capture).gaps:
-                yield f"{capture.title} may peak above {self.reason}, as {gaps[0].clause}."
+
+@dataclass(frozen=True)
+class Gate:
+    ceilings: tuple[Ceiling, ...] = ()
+    baseline: Capture | None = None
+    excused: tuple[ReasonId, ...] = ()  # any other doubt fails it
+
+    def breaches(self, capture: Capture) -> Iterator[str]:
+        peak, verdict = telling_device(capture).peak_bytes, verdict_of(capture)
+        passed = [each.reason for each in self.ceilings if peak > each.bytes]
+        doubts = [each for each in verdict.reasons if each.id not in self.excused]
+        if passed:
+            yield f"{capture.title} peaks at {format_mib(peak)}, above {', and '.join(passed)}."
+        elif self.ceilings and verdict.is_unknown and doubts:
+            limit = self.ceilings[0].reason
+            yield f"{capture.title} may peak above {limit}, as {doubts[0].clause}."
 
 
 def fixed_ceiling(size: str) -> Ceiling:
@@ -38,7 +48,7 @@ def growth_ceiling(baseline: Capture, growth: str) -> Ceiling:
         )
     if verdict.does_not_fit:
         raise UsageError("The baseline did not fit, so its peak is unknown. Use one that did.")
-    peak = fullest_device(baseline).peak_bytes
+    peak = telling_device(baseline).peak_bytes
     share = parse_percentage(growth, "fail_growth")
     if share is not None:
         allowed = int(peak * share)

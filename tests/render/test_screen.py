@@ -1,0 +1,77 @@
+"""The default report is one screen, which opens with the answer."""
+
+import re
+
+import pytest
+from msgspec.structs import replace
+from support import BLOCKS_PLAN, REMEDIED, ROOT, assert_one_screen, flowing, made_up, saved, tensor
+
+import tfmem
+from tfmem.units import GIB
+
+
+def test_albert_has_the_picture_and_details_has_the_tables(albert, in_process):
+    lines = assert_one_screen(text := in_process("report", albert["capture_dir"])[1])
+    assert lines[:2] == [
+        "albert-base-v2 fits on a simulated v100-32gb.",
+        "It needs 2.6 GiB, and TensorFlow can use 30.4 GiB.",
+    ]
+    for words in (
+        "31,451 MiB",
+        "45 MiB once loaded",
+        "Sharing saves weights",
+        "memory_growth=True",
+    ):
+        assert words in flowing(text)
+    assert "slack" not in text
+    assert "of it slack" in in_process("report", "--details", albert["capture_dir"])[1]
+
+
+def test_running_out_of_memory_has_the_need_the_room_and_no_internal_name(blocks_under_xla):
+    lines = assert_one_screen(text := str(tfmem.load(blocks_under_xla["capture_dir"])))
+    [device] = blocks_under_xla["devices"]
+    need, room = device["needed"]["peak_bytes"] / GIB, device["greedy_pool_bytes"] / GIB
+    assert "does not fit on a simulated" in flowing(" ".join(lines[:2]))
+    assert f"It needs {need:.1f} GiB, and TensorFlow can use {room:.1f} GiB." in lines[:3]
+    assert "__inference" not in text
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/captures/*.json")), ids=lambda p: p.stem)
+def test_a_released_capture(path):
+    assert_one_screen(str(tfmem.load(path)))
+
+
+@pytest.mark.parametrize(("mib", "is_close"), [(14_000, False), (15_200, True)])
+def test_the_context_is_a_caveat_only_where_it_could_turn_the_verdict(tmp_path, mib, is_close):
+    report = tfmem.load(saved(made_up(tensor("weights", mib)), tmp_path / "run"))
+    assert ("context that is assumed" in flowing(str(report))) == is_close
+
+
+def numbers_in(text):
+    return [int(each.replace(",", "")) for each in re.findall(r"[-+]?\d[\d,]*", text)]
+
+
+def test_a_comparisons_reasons_add_up(albert, tiny, tmp_path):
+    parts = {"weights": (900.4, 100), "activations": (10, 310.4), "temporaries": (40.4, 0.3)}
+    mixed = [made_up(*(tensor(c, sizes[n]) for c, sizes in parts.items())) for n in (0, 1)]
+    mixed = [
+        saved(replace(e, title=name), tmp_path / name) for e, name in zip(mixed, "ab", strict=True)
+    ]
+    for pair in ([albert["capture_dir"], tiny["capture_dir"]], mixed):
+        report = tfmem.load(*pair)
+        lines, sentence = assert_one_screen(str(report)), report.to_dict()["comparison"]
+        sizes = re.findall(r"([\d,]+) MiB (higher|more|less)", sentence)
+        gap, *reasons = (numbers_in(size)[0] * (-1 if way == "less" else 1) for size, way in sizes)
+        assert (sum(reasons), len(reasons) > 1) == (gap, True)
+        *rows, total = (numbers_in(line) for line in lines if re.search(r" [-+][\d,]+$", line))
+        assert [sum(column) for column in zip(*rows, strict=True)] == total
+        assert total[0] - total[1] == total[2] == gap
+
+
+def test_a_plan_with_remedies_opens_with_the_fix(once, in_process):
+    once("plan", *REMEDIED, status=3)  # whose trials are then in the cache
+    once("plan", *BLOCKS_PLAN, status=3)
+    for line in (REMEDIED, BLOCKS_PLAN):
+        out = in_process("plan", *line)[1].rpartition("Ctrl-C stops that.\n\n")[2]
+        assert re.match(r"On \S+ \(simulated\), a batch of \d+ is", assert_one_screen(out)[0])
+    assert "Cost: " in in_process("plan", "--details", *REMEDIED)[1]
