@@ -139,7 +139,7 @@ def plan_script() -> Iterator[Line]:
 def cudnn() -> Iterator[Line]:
     run_resnet = functools.partial(run_script, "resnet50.py")
     no_cudnn = mock.patch.dict(os.environ, TFMEM_CUDNN_DIR=os.devnull)
-    asked, without = alternately(run_resnet, no_cudnn(run_resnet), 3)
+    asked, without = alternately(run_resnet, no_cudnn(run_resnet))
     yield Line("`run` resnet50.py with [cudnn] / without", asked.seconds, "s", without.seconds)
 
 

@@ -62,7 +62,7 @@ def seconds_until(words: str, *arguments: object) -> float:
 
 
 def alternately(
-    first: Callable[[], Cost], second: Callable[[], Cost], times: int = 5
+    first: Callable[[], Cost], second: Callable[[], Cost], times: int = 3
 ) -> tuple[Cost, Cost]:
     """The medians of several runs of each, alternating so that a machine's drift falls on both."""
     pairs = [(first(), second()) for _ in range(times)]

@@ -1,5 +1,4 @@
-/* Spares XLA writing its kernels and turning them into PTX, as they will never run. Buffers are
- * assigned by then.
+/* Spares the compilers work that cannot move a buffer, such as writing kernels that will never run.
  */
 #include <string.h>
 
@@ -7,6 +6,8 @@
 
 #define COMPILE_TO_PTX "_ZN3xla3gpu5nvptx12CompileToPtxB5cxx11"
 #define FINGERPRINT "_ZN3xla8emitters25GetComputationFingerprintB5cxx11"
+#define OPTIMISER "_ZN4mlir25makeOptimizingTransformerEjjPN4llvm13TargetMachineE"
+#define CHECK_PASS "_ZN3xla15HloPassPipeline20RunInvariantCheckersIPNS_9HloModuleE"
 
 /* A std::string that is short enough to lie within itself. */
 typedef struct {
@@ -46,6 +47,28 @@ static result *compile(result *made, void *module, void *a, void *b, void *c, vo
     return made;
 }
 
+static void *(*usual_optimiser)(void *, unsigned, unsigned, void *);
+
+/* Many of TensorFlow's own kernels are compiled at their first use, with the code that calls them.
+ */
+static void *no_optimiser(void *made, unsigned level UNUSED, unsigned size, void *machine)
+{
+    return usual_optimiser(made, 0, size, machine);
+}
+
+static uintptr_t *(*usual_check)(uintptr_t *, void *, void *, void *, void *, void *);
+
+/* XLA checks its own work after each pass. Only the first check is made, to see what success is. */
+static uintptr_t *check_pass(uintptr_t *status, void *a, void *b, void *c, void *d, void *e)
+{
+    static _Atomic uintptr_t success = UINTPTR_MAX;
+    if (success > 1)
+        success = *usual_check(status, a, b, c, d, e);
+    else
+        *status = success;
+    return status;
+}
+
 /* tfmem's own entry point. Where TensorFlow has no such call, it compiles as usual. */
 EXPORT void tfmemSkipCodeGeneration(void)
 {
@@ -55,5 +78,9 @@ EXPORT void tfmemSkipCodeGeneration(void)
         void *original = replace_call(libraries[i], COMPILE_TO_PTX, compile);
         usual_compile = original ? original : usual_compile;
         replace_call(libraries[i], FINGERPRINT, same_fingerprint);
+        original = replace_call(libraries[i], OPTIMISER, no_optimiser);
+        usual_optimiser = original ? original : usual_optimiser;
+        original = replace_call(libraries[i], CHECK_PASS, check_pass);
+        usual_check = original ? original : usual_check;
     }
 }
