@@ -124,6 +124,15 @@ def finding_ids(run):
     return [finding["id"] for finding in run["findings"]]
 
 
+def asked_for(device, category):
+    """The bytes of a category less the allocator's slack, which the JSON gives only in all."""
+    return sum(each.requested_bytes for each in device.tensors if each.category == category)
+
+
+def cards_of(run):
+    return tfmem.load(run["capture_dir"])._runs[0].capture.devices
+
+
 def requested_peak(run):
     device = run["devices"][0]
     return device["peak_bytes"] - device["slack_bytes"]

@@ -2,10 +2,10 @@
        python -m tfmem.plan [flags] script.py [its arguments]
 
 Finds the largest batch that fits, by running real steps, and what to change
-when yours does not. --model, --card and --seq_length take comma lists. In a
-script's arguments, {batch} stands for the batch size; without it, tfmem varies
-that of `fit` or of the data set. Exit status 3 means that nothing fits, or that
---batch_size does not.
+when yours does not. --model, --card, --gpus, --sharding and --seq_length take
+comma lists. In a script's arguments, {batch} stands for the batch size; without
+it, tfmem varies that of `fit` or of the data set. Exit status 3 means that
+nothing fits, or that --batch_size does not.
 """
 
 import functools
@@ -26,6 +26,7 @@ _QUESTION = (
     | flags.TARGET
     | {
         "batch_size": (int, None, "The batch you want: names the smallest card that holds it."),
+        "gpus": (str, "1", "Cards to train on, or a comma list of counts."),
         "seq_length": (str, "128", "Tokens in a sample, or a comma list of lengths."),
         "memory_policy": (
             str,

@@ -4,7 +4,10 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
+import sys
 
+import nbformat
 import pytest
 from support import (
     SCRIPTS,
@@ -251,7 +254,6 @@ def test_selfcheck_saves_a_cards_readings_without_tensorflow(tmp_path, with_jax,
     ("flags", "said"),
     [
         (["--model=mt5-small"], "not built on Keras 3"),
-        (["--model=ResNet50", "--recompute"], "for TensorFlow"),
         (["--model=ResNet50", "--noxla"], "always compiles"),
         (["--model=ResNet50", "--device=cpu"], "no count of memory"),
     ],
@@ -304,3 +306,53 @@ def test_an_error_in_a_step_is_the_scripts_though_jax_holds_it_back(on_jax):
     """
     [run] = json_of(on_jax(source, KERAS_BACKEND="jax"), status=1)["runs"]
     assert [reason["id"] for reason in run["verdict_reasons"]] == ["script_failed"]
+
+
+SAME_RESULTS = """
+import json, keras, numpy as np
+from tfmem import remedies
+def trained(remedy):
+    keras.utils.set_random_seed(0)
+    x = inputs = keras.Input([6], dtype="int32")
+    x = keras.layers.Embedding(9, 8, mask_zero=True)(x)
+    for _ in range(3):
+        x = keras.layers.Dense(8, "tanh", activity_regularizer="l2")(x)
+        x = keras.layers.Dropout(0.5)(keras.layers.BatchNormalization()(x))
+    model = keras.Model(inputs, keras.layers.GlobalAveragePooling1D()(x))
+    model.compile(keras.optimizers.Adafactor(), "mse")
+    remedy(model)
+    ids = np.arange(48).reshape(8, 6) % 9
+    loss = model.fit(ids, np.ones((8, 8)), 4, verbose=0, shuffle=False).history["loss"]
+    return [*loss, *np.concatenate([each.ravel() for each in model.get_weights()]).tolist()]
+print(json.dumps([trained(each) for each in (id, remedies.recompute, remedies.lighten_optimizer)]))
+"""
+
+
+def test_the_remedies_change_no_result_on_jax(with_jax):
+    env = os.environ | with_jax | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    plain, *others = json.loads(
+        subprocess.check_output([sys.executable, "-c", SAME_RESULTS], env=env)
+    )
+    assert others == [pytest.approx(plain, abs=1e-4)] * 2
+
+
+def test_a_notebook_takes_less_with_recomputing_and_a_lighter_optimizer(tmp_path, with_jax):
+    cells = [
+        'import os; os.environ["KERAS_BACKEND"] = "jax"\nimport keras, numpy as np',
+        "x = inputs = keras.Input([256, 512])\nfor _ in range(6):\n"
+        "    x = x + keras.layers.Dense(512)(keras.layers.Dense(8192, 'gelu')(x))",
+        "model = keras.Model(inputs, x)\nmodel.compile('adam', 'mse')\n"
+        "data = np.ones((16, 256, 512), 'float32')\nmodel.fit(data, data, 16, verbose=0)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbformat.write(notebook, tmp_path / "train.ipynb")
+    line = ("--json", "--card=t4", "train.ipynb")
+    plain, changed = (
+        json_of(tfmem_command("run", *flags, *line, cwd=tmp_path, env=with_jax))["runs"][0]
+        for flags in ([], ["--recompute", "--lighter_optimizer"])
+    )
+    before, after = (run["devices"][0] for run in (plain, changed))
+    assert after["peak"]["optimizer"] < 0.01 * before["peak"]["optimizer"]
+    assert after["peak"]["activations"] < 0.5 * before["peak"]["activations"]
+    assert after["peak_bytes"] < 0.6 * before["peak_bytes"]
+    assert "train.ipynb, cell 2" in before["lines"][0]["file"]

@@ -15,7 +15,6 @@ from tfmem.errors import BugError, UsageError
 from tfmem.files import write_whole
 from tfmem.job.protocol import Measurement, Notes
 from tfmem.traces.allocator_log import count_refusals, first_failure, pool_regions, scan_log
-from tfmem.traces.xla_buffers import Programs
 from tfmem.traces.xplane import Event, Trace, find_traces, read_trace
 
 _CPU_ALLOCATOR = "bfc_cpu_allocator_for_gpu"
@@ -77,9 +76,8 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
         device = _with_attribution(device, found)
         if outcome == "ok" and kind != "cpu":
             if kind == "simulated":
-                programs, ordered = Programs(trace.xla_programs), measured.step_compiled
-                ordered = ordered or job.workload.mode == "load"
-                spread = simulated_range(device, measured.engines, programs, events, ordered)
+                ordered = measured.step_compiled or job.workload.mode == "load"
+                spread = simulated_range(device, measured.engines, trace.programs, events, ordered)
             else:
                 counted = max(reading.peak_bytes, device.peak_bytes)
                 spread = PeakRange(low=device.peak_bytes, high=counted, trials=trials)

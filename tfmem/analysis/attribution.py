@@ -10,13 +10,20 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tfmem.analysis.lifetimes import Chunk, Lifetimes
-from tfmem.analysis.ops import BlockFinder, Placed, place_jax_op, place_op, without_sites
+from tfmem.analysis.ops import (
+    COLLECTIVES,
+    BlockFinder,
+    Placed,
+    place_jax_op,
+    place_op,
+    without_sites,
+)
 from tfmem.analysis.timeline import build_timeline, xla_timeline
 from tfmem.capture.dtypes import FROM_TENSORFLOW, parse_shape, tensor_bytes
 from tfmem.capture.records import BEFORE_THE_TRACE, Category, Tensor, Timeline
 from tfmem.job.protocol import Origins, PhaseReading
 from tfmem.traces.allocator_log import Region
-from tfmem.traces.xla_buffers import Buffer, Programs
+from tfmem.traces.xla_buffers import Buffer
 from tfmem.traces.xplane import Event, Trace
 
 _MOST_TENSORS = 8000  # kept one by one; the smallest beyond that are summed
@@ -90,14 +97,18 @@ def _unplace(chunks: list[Chunk]) -> None:
 
 class _Describer:
     def __init__(self, trace: Trace, context: Context) -> None:
-        self._programs, self._on_jax = Programs(trace.xla_programs), context.on_jax
-        self._heap = functools.cache(self._programs.heap)
+        self._programs, self._on_jax = trace.programs, context.on_jax
+        self._heap, self._users_files = self._programs.heap, context.origins.sources
         self._only_update_compiled = context.only_update_compiled
         self._blocks = BlockFinder({**context.layer_classes, **context.origins.keras_3_classes})
         self._sites = context.origins.sites
-        variables = (each for phase in context.phases for each in phase.variables)
+        variables = [
+            v for phase in context.phases for v in phase.variables if v.category != "inputs"
+        ]
+        self._has_steps = any(phase.variables for phase in context.phases)
+        self._state_bytes = {each.bytes for each in variables}
         self._weight_sizes = {math.prod(v.shape) for v in variables if v.category == "weights"}
-        self._insides: dict[tuple[int, int], list[Tensor] | None] = {}
+        self._insides: dict[tuple[int, int, str], list[Tensor] | None] = {}
 
     def whole(self, chunk: Chunk) -> Tensor:
         event, placed = chunk.event, chunk.placed
@@ -112,7 +123,10 @@ class _Describer:
         )
         name = chunk.variable.name if chunk.variable else event.op or "(no op recorded)"
         known = placed._replace(shape=shape, dtype=dtype)
-        return self._tensor(name, known, event.bytes, event.requested)
+        tensor = self._tensor(name, known, event.bytes, event.requested)
+        return msgspec.structs.replace(
+            tensor, shards=chunk.variable.shards if chunk.variable else 1
+        )
 
     def inside(self, chunk: Chunk) -> list[Tensor] | None:
         """The contents of a buffer that XLA allocated, if they are known."""
@@ -120,7 +134,7 @@ class _Describer:
         if self._only_update_compiled and chunk.phase == "training":
             name = "(the optimizer's compiled update)"
             return [_remainder("temporaries", name, event.bytes, event.requested)]
-        key = (id(chunk.notes), event.requested)
+        key = (id(chunk.notes), event.requested, chunk.phase)
         if key not in self._insides:
             self._insides[key] = list(self._xla_tensors(chunk)) or None
         tensors = self._insides[key]
@@ -129,9 +143,12 @@ class _Describer:
         if tensors is None:
             return None
         used = sum(tensor.bytes for tensor in tensors)
-        name = "(gaps and slack in XLA's working buffer)"
-        gaps = _remainder("unattributed", name, event.bytes - used, event.requested - used)
-        return [*tensors, gaps] if gaps.bytes else tensors
+        gaps, slack = event.requested - used, event.bytes - event.requested
+        rest = [
+            _remainder("unattributed", "(gaps in XLA's working buffer)", gaps, gaps),
+            _remainder("temporaries", "(slack of XLA's working buffer)", slack, 0),
+        ]
+        return [*tensors, *(each for each in rest if each.bytes)]
 
     def _outside_programs(self, chunk: Chunk, inside: list[Tensor] | None) -> Tensor | None:
         """One of JAX's arrays that no layer made: a program's argument, or else a bare result."""
@@ -139,7 +156,9 @@ class _Describer:
         sizes = {"bytes": event.bytes, "requested_bytes": event.requested}
         if inside and (inside[1:] or inside[0].layer):
             return None
-        if not self._weight_sizes:  # without Keras, nothing tells parameters from data
+        if inside and event.requested in self._state_bytes:  # a gradient, or the state's next value
+            return msgspec.structs.replace(inside[0], **sizes)
+        if not self._has_steps:  # so that nothing tells parameters from data
             whole = inside[0] if inside else _remainder("unattributed", "(an array)", 0, 0)
             return msgspec.structs.replace(whole, category="unattributed", **sizes)
         is_argument = self._programs.takes(event.requested)
@@ -151,16 +170,20 @@ class _Describer:
 
     def _xla_tensors(self, chunk: Chunk) -> Iterator[Tensor]:
         size = chunk.event.requested
-        heap = self._heap(size) if size >= 1024 else None
+        heap = self._heap(size, chunk.phase != "setup") if size >= 1024 else None
         buffers = heap.at_peak() if heap else []
         for buffer in buffers if sum(buffer.bytes for buffer in buffers) <= size else []:
             placed = self._place_buffer(buffer, chunk)
             name = without_sites(buffer.op) or buffer.instruction
-            yield self._tensor(name, placed, buffer.bytes, buffer.bytes)
+            tensor = self._tensor(name, placed, buffer.bytes, buffer.bytes)
+            own = tuple(each for each in buffer.stack if each.file in self._users_files)
+            yield tensor if tensor.stack else msgspec.structs.replace(tensor, stack=own)
 
     def _place_buffer(self, buffer: Buffer, chunk: Chunk) -> Placed:
-        if self._on_jax:
-            placed = place_jax_op(buffer.op, self._sites)
+        if buffer.is_for_a_collective and math.prod(buffer.shape or ()) not in self._weight_sizes:
+            placed = Placed("temporaries", COLLECTIVES)
+        elif self._on_jax:
+            placed = place_jax_op(buffer.op, self._sites, infers=chunk.phase == "inference")
         else:
             placed = place_op(buffer.op, chunk.notes) if buffer.op else Placed("temporaries", "")
         # A fusion bears the name of one of its ops, but only what has a weight's size is its

@@ -213,6 +213,17 @@ def second_model(capture: Capture) -> Iterator[Finding]:
         yield Finding("second_model", text, copy.bytes)
 
 
+def state_not_donated(capture: Capture) -> Iterator[Finding]:
+    found, device = _clues(capture).undonated, groups.telling_device(capture)
+    if found and _matters(2 * found.bytes, device):
+        text = (
+            f"`{found.function}`, called at {found.where}, returns a new state while the old one "
+            f"is still held, and that second copy takes {of_peak(found.bytes, device)}. Let it "
+            f"reuse the memory: `jax.jit({found.function}, donate_argnums={found.arguments})`."
+        )
+        yield Finding("state_not_donated", text, found.bytes)
+
+
 def callback_host_memory(capture: Capture) -> Iterator[Finding]:
     copy = _clues(capture).host_copy
     if not copy or copy.bytes < _MUCH_HOST_MEMORY:
@@ -238,5 +249,6 @@ RULES = [
     dense_gradient,
     huge_weight,
     second_model,
+    state_not_donated,
     callback_host_memory,
 ]

@@ -3,7 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 
-from tfmem.analysis import cause_findings, peak_findings, pool_findings, script_findings
+from tfmem.analysis import (
+    card_findings,
+    cause_findings,
+    peak_findings,
+    pool_findings,
+    script_findings,
+)
 from tfmem.analysis.finding import Finding
 from tfmem.analysis.groups import telling_device
 from tfmem.analysis.verdict import uncomputed_values, unmeasured_children, verdict_of
@@ -38,7 +44,8 @@ RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     pool_findings.greedy_preallocation,
     pool_findings.memory_limit,
     pool_findings.other_processes,
-    pool_findings.replicas,
+    card_findings.replicas,
+    card_findings.uneven_cards,
     pool_findings.swapped_to_host,
     pool_findings.autotuning,
     peak_findings.shared_layers,
@@ -69,7 +76,7 @@ RULES: list[Callable[[Capture], Iterator[Finding]]] = [
 _CAUSES = {
     *(rule.__name__ for rule in cause_findings.RULES),
     *("leak", "models_kept", "predict_accumulates", "eager_inference", "input_copied_to_device"),
-    *("checkpoints_save_nothing", "batch_norm_unfused"),
+    *("checkpoints_save_nothing", "batch_norm_unfused", "uneven_cards"),
 }
 
 

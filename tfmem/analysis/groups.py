@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from tfmem.analysis.ops import COLLECTIVES
 from tfmem.capture.records import Block, Capture, Category, Device, Frame, Tensor
 
 FIXED: tuple[Category, ...] = ("weights", "gradients", "optimizer")
@@ -20,6 +21,32 @@ def telling_device(capture: Capture) -> Device:
     """The device whose peak says most: after an OOM, the peak that it was heading for."""
     needs = [device.needed for device in capture.devices if device.needed]
     return max(needs or capture.devices, key=lambda device: device.peak_bytes)
+
+
+def telling_devices(capture: Capture) -> list[Device]:
+    return [each.needed or each for each in capture.devices]
+
+
+def is_sharded(capture: Capture) -> bool:
+    return any(each.shards > 1 for each in telling_device(capture).tensors)
+
+
+def equal_cards(capture: Capture) -> list[list[Device]]:
+    """Groups of devices whose peaks ask for the same, to within 1%. The fullest is first."""
+    found: list[tuple[dict[Category, int], list[Device]]] = []
+    for device in sorted(telling_devices(capture), key=lambda each: -each.peak_bytes):
+        parts, leeway = dict.fromkeys(device.peak, 0), device.peak_bytes / 100
+        for tensor in device.tensors:
+            parts[tensor.category] += tensor.requested_bytes
+        alike = (g for peak, g in found if all(abs(peak[n] - parts[n]) <= leeway for n in parts))
+        if (group := next(alike, None)) is None:
+            found.append((parts, group := []))
+        group.append(device)
+    return [group for _, group in found]
+
+
+def collective_bytes(device: Device) -> int:
+    return total(each for each in device.tensors if each.layer == COLLECTIVES)
 
 
 def room_of(capture: Capture) -> int | None:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -177,13 +178,15 @@ class Lifetimes:
         Reading a variable's address would make TensorFlow copy it, and so move the peak.
         """
         survivors: dict[int, deque[Chunk]] = defaultdict(deque)
+        if any(each.is_argument for each in [*phase.variables, *(v for v, _ in self._homeless)]):
+            made = sorted(self._live.values(), key=lambda chunk: chunk.first)
         for chunk in made:
-            if chunk.last == len(self._events):
+            if chunk.last == len(self._events) and not chunk.variable:
                 survivors[chunk.event.requested].append(chunk)
                 if phase.name == "backward":
                     chunk.placed = Placed("gradients", "", site=chunk.placed.site)
         self._weight_names |= {v.name for v in phase.variables if v.category == "weights"}
-        new = [(variable, 0) for variable in phase.variables if variable.device == self._label]
+        new = [(variable, 0) for variable in phase.variables if variable.is_on(self._label)]
         # One that lost its buffer may have been deleted, so it takes none that a new one needs.
         spare = Counter({size: len(chunks) for size, chunks in survivors.items()})
         spare.subtract(variable.bytes for variable, _ in new)
@@ -208,6 +211,13 @@ class Lifetimes:
 
     def _layer_of(self, variable: Variable) -> str:
         """The layer of a weight, or of the weight that an optimizer's slot is named after."""
+        if variable.is_argument:  # whose name is its path in a tree
+            parts = re.split(r"/(?:mu|nu|trace)/|\bparams/", variable.name)[-1]
+            return (
+                ""
+                if variable.category == "inputs"
+                else parts.removesuffix("/value").rpartition("/")[0]
+            )
         name = (
             variable.name.partition("/")[2] if variable.category == "optimizer" else variable.name
         )

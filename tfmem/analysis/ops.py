@@ -15,7 +15,7 @@ from tfmem.traces.op_names import (
     without_wrappers,
 )
 
-OUTSIDE_LAYERS = "(loss and outputs)"
+OUTSIDE_LAYERS, COLLECTIVES = "(loss and outputs)", "(collectives)"
 
 _CATEGORIES: dict[Role, Category] = {
     "forward": "activations",
@@ -23,6 +23,15 @@ _CATEGORIES: dict[Role, Category] = {
     "gradient": "gradients",
     "update": "temporaries",
 }
+_OF_JAX = (
+    "while",
+    "body",
+    "cond",
+    "checkpoint",
+    "rematted_computation",
+    "closed_call",
+    "shard_map",
+)
 _SITE = re.compile(rf"{SITE_SCOPE}(\d{{1,9}})")
 _INPUT = re.compile(r"IteratorGetNext|RecvDone|^_Recv|^_EagerConst$")
 _REWRITE = re.compile(
@@ -81,14 +90,25 @@ def place_op(op: str, notes: Mapping[str, OpNote]) -> Placed:
     return Placed("activations", layer)
 
 
-def place_jax_op(op: str, sites: Sequence[Site]) -> Placed:
+def place_jax_op(op: str, sites: Sequence[Site], infers: bool) -> Placed:
     """By its name, in which JAX marks the backward pass and tfmem each call of a layer."""
     numbers = [int(each) for each in _SITE.findall(op) if int(each) < len(sites)]
-    if not numbers and "jvp(" not in op:
+    if not (numbers or infers) and "jvp(" not in op:
         return Placed("temporaries", "")
     category: Category = "gradients" if "transpose(" in op else "activations"
     site = numbers[-1] if numbers else None
-    return Placed(category, (site is not None and sites[site].layer) or OUTSIDE_LAYERS, site=site)
+    layer = sites[site].layer if site is not None else "/".join(_scopes_in(op))
+    return Placed(category, layer or OUTSIDE_LAYERS, site=site)
+
+
+def _scopes_in(op: str) -> list[str]:
+    """Those of Flax's modules and of `jax.named_scope`, without JAX's own transformations."""
+    parts = (
+        re.sub(r"^(?:(?:jvp|transpose|vmap)\()+(.*?)\)+$", r"\1", each) for each in op.split("/")
+    )
+    return [
+        each for each in list(parts)[:-1] if re.fullmatch(r"[\w.]+", each) and each not in _OF_JAX
+    ]
 
 
 def without_sites(op: str) -> str:

@@ -71,6 +71,8 @@ def attention_quadratic(capture: Capture) -> Iterator[Finding]:
 def optimizer_state(capture: Capture) -> Iterator[Finding]:
     device = groups.telling_device(capture)
     size, weights = capture.model.optimizer_bytes, capture.model.weight_bytes
+    if groups.is_sharded(capture):
+        size, weights = device.peak["optimizer"], device.peak["weights"]
     if not size or not weights or size < device.peak_bytes * 0.15:
         return
     text = (

@@ -93,23 +93,6 @@ def other_processes(capture: Capture) -> Iterator[Finding]:
     yield Finding("other_processes", text, others)
 
 
-def replicas(capture: Capture) -> Iterator[Finding]:
-    device = groups.fullest_device(capture)
-    model, cards = capture.model, len(capture.devices)
-    if cards < 2 or not model.weight_bytes:
-        return
-    size = model.weight_bytes + (device.context_bytes or 0)
-    held = "the weights"
-    if model.optimizer_bytes is not None:
-        size += model.optimizer_bytes + (model.trainable_bytes or 0)
-        held += ", their gradients, the optimizer's state"
-    text = (
-        f"Every replica pays again for {held} and a context: {format_size(size)} a card, "
-        f"{format_size(size * cards)} in all. Only the batch is shared out."
-    )
-    yield Finding("replicas", text, size * (cards - 1))
-
-
 def swapped_to_host(capture: Capture) -> Iterator[Finding]:
     device = groups.fullest_device(capture)
     if not device.swaps_to_host:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
 from tfmem.analysis.verdict import is_need_whole
-from tfmem.capture.records import Capture, Device
+from tfmem.capture.records import Capture
 from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.units import MIB, format_size
 
@@ -186,7 +186,7 @@ def leak(capture: Capture) -> Iterator[Finding]:
         if each.where == "host" and script.complete and not script.steps:
             continue  # the outputs of a loop that has ended are its result
         live = script.samples[-1].live_bytes if script.samples else 0
-        yield Finding("leak", _of_leak(each, device, live), each.bytes_per_step * _A_TRAINING_RUN)
+        yield Finding("leak", _of_leak(capture, each, live), each.bytes_per_step * _A_TRAINING_RUN)
 
 
 def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
@@ -199,13 +199,13 @@ def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
     elif growth.carried_bytes and not device.needed:
         size = format_size(growth.carried_bytes)
         text += f". The iterations that were skipped count for {size} (assumed, at that rate)"
-    return f"{text}. {_what_is_piling_up(culprit)}"
+    return f"{text}. {_what_is_piling_up(capture, culprit, is_on_card=True)}"
 
 
-def _what_is_piling_up(culprit: str | None) -> str:
+def _what_is_piling_up(capture: Capture, culprit: str | None, is_on_card: bool) -> str:
     if culprit:
-        is_on_card = "tensors" in culprit
-        fix = " Keep only what you need of each, on the host: `.numpy()`." if is_on_card else ""
+        way = "`jax.device_get(x)`" if capture.backend == "jax" else "`.numpy()`"
+        fix = f" Keep only what you need of each, on the host: {way}." if is_on_card else ""
         return f"What is piling up: {culprit}.{fix}"
     return (
         "What is piling up is not a tensor or an array that Python holds: look for models or "
@@ -213,22 +213,25 @@ def _what_is_piling_up(culprit: str | None) -> str:
     )
 
 
-def _of_leak(leak: Leak, device: Device, live: int) -> str:
+def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
+    device = groups.fullest_device(capture)
     memory = "Host memory" if leak.where == "host" else "Live memory"
     text = f"{memory} grows steadily, by {format_size(leak.bytes_per_step)} a step"
     if leak.where == "device" and device.limit_bytes:
         steps = (device.limit_bytes - live) // leak.bytes_per_step
         text += f", and would fill the pool in {steps:,} more"
-    return f"{text}. {_what_is_piling_up(leak.piling_up)}"
+    return f"{text}. {_what_is_piling_up(capture, leak.piling_up, leak.where == 'device')}"
 
 
 def retracing(capture: Capture) -> Iterator[Finding]:
+    fix = (
+        "Define it once, pass it tensors and not Python numbers, and if shapes vary give it an "
+        "input_signature or reduce_retracing=True."
+    )
+    if capture.backend == "jax":
+        fix = "Call `jax.jit` once, outside the loop, and pad its arguments to a few shapes."
     for name, count in _script(capture).traces.items():
-        text = (
-            f"{name} was traced {count} times, and each trace keeps a graph in memory. Define it "
-            "once, pass it tensors and not Python numbers, and if shapes vary give it an "
-            "input_signature or reduce_retracing=True."
-        )
+        text = f"{name} was traced {count} times, and each trace keeps a graph in memory. {fix}"
         yield Finding("retracing", text, groups.fullest_device(capture).peak_bytes)
 
 

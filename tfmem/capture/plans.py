@@ -46,6 +46,7 @@ class Row(Struct, kw_only=True):
     reason: str | None = None  # what alone does not fit, or the op's complaint
     kind: DeviceKind
     gpus: int = 1
+    sharding: str = "replicate"
     memory_policy: str | None = None
     pool_bytes: int | None = None
     memory_limit_bytes: int | None = None
@@ -68,6 +69,10 @@ class Row(Struct, kw_only=True):
     needed_bytes: int | None = None  # at that batch, whether it fits or not
     is_compiled: bool = False
     reach: float = 1.0  # how near the largest batch came to the one whose need would fill the pool
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.sharding == "tensor" else self.gpus
 
 
 class Edit(Struct, frozen=True, kw_only=True):

@@ -59,6 +59,7 @@ class Tensor(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     stack: Stack = ()  # that made it
+    shards: int = 1  # that a weight or a slot is cut into, of which this is one
 
 
 class Timeline(Struct, frozen=True, kw_only=True):

@@ -166,6 +166,15 @@ class HostCopy(Struct, frozen=True):
     bytes: int
 
 
+class Undonated(Struct, frozen=True):
+    """A jitted step that is given its last results, and returns new ones beside them."""
+
+    function: str
+    where: str  # it is called
+    arguments: tuple[int, ...]
+    bytes: int  # on one card
+
+
 class Clues(Struct, kw_only=True):
     """To the cause of a peak. After an OOM, they are of the run with no bound on the pool."""
 
@@ -174,6 +183,7 @@ class Clues(Struct, kw_only=True):
     padding: Padding | None = None
     idle_copy: IdleCopy | None = None
     host_copy: HostCopy | None = None
+    undonated: Undonated | None = None
 
 
 class ScriptError(Struct, frozen=True):

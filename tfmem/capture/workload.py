@@ -8,6 +8,7 @@ TASKS = ("classification", "base", "question_answering", "masked_lm", "causal_lm
 MODES = ("train", "infer", "load", "generate")
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4", "float8")
+SHARDINGS = ("replicate", "fsdp", "tensor")
 OPTIMIZERS = ("adam", "adamw", "sgd", "adafactor")
 FRAMEWORKS = {"tensorflow": "TensorFlow", "jax": "JAX"}  # by the name of their backend
 BACKENDS = tuple(FRAMEWORKS)
@@ -36,11 +37,16 @@ class Workload(Struct, frozen=True, kw_only=True):
     lora_rank: int | None = None
     quantize: str | None = None
     backend: str = BACKENDS[0]  # Keras 3's
+    sharding: str = SHARDINGS[0]  # over several cards
     as_compiled: tuple[str, ...] = ()  # the settings that are left to the model
 
     @property
     def title(self) -> str:
         return f"{self.model} on JAX" if self.backend == "jax" else self.model
+
+    def replicas(self, cards: int) -> int:
+        """How many batches a step takes. Under tensor sharding, every card works on the one."""
+        return 1 if self.sharding == "tensor" else cards
 
     @property
     def prompt_length(self) -> int:
@@ -52,6 +58,7 @@ class Workload(Struct, frozen=True, kw_only=True):
         switches = ("ema", "recompute", "lighter_optimizer", "masked_logits")
         words = [name for name in switches if getattr(self, name)]
         words += [f"{self.quantize} weights"] if self.quantize else []
+        words += [f"{self.sharding} sharding"] if self.sharding != SHARDINGS[0] else []
         words += [f"LoRA of rank {self.lora_rank}"] if self.lora_rank else []
         if self.gradient_accumulation > 1:
             words.append(f"gradients accumulated over {self.gradient_accumulation} parts")

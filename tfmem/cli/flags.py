@@ -13,6 +13,7 @@ from tfmem.capture.workload import (
     OPTIMIZERS,
     PRECISIONS,
     QUANTIZATIONS,
+    SHARDINGS,
     TASKS,
 )
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, CATALOGUE, DEFAULT_CARD
@@ -45,6 +46,11 @@ WORKLOAD: dict[str, _Flag] = {
     "lora_rank": (int, None, "Freeze the weights, and train LoRA adapters of this rank."),
     "quantize": (str, None, f"Quantize the weights once loaded: {', '.join(QUANTIZATIONS)}."),
     "backend": (str, BACKENDS[0], f"Keras 3's: {', '.join(BACKENDS)}; a comma list compares."),
+    "sharding": (
+        str,
+        SHARDINGS[0],
+        f"Over --gpus, on JAX: {', '.join(SHARDINGS)}; a comma list compares.",
+    ),
     "mixed_precision": (bool, False, "A remedy: the same as --precision=mixed_float16."),
     "gradient_accumulation": (int, 1, "A remedy: cut each batch into this many parts."),
     "recompute": (bool, False, "A remedy: gradient checkpointing of each block."),
@@ -60,7 +66,7 @@ TARGET: dict[str, _Flag] = {
         "a compute capability such as 7800MiB@7.5, or "
         f"{', '.join(CATALOGUE)}.",
     ),
-    "gpus": (int, 1, "Cards to train on, under MirroredStrategy."),
+    "gpus": (int, 1, "Cards to train on."),
     "memory_policy": (str, "growth", "growth, or greedy to take the whole pool at once."),
     "memory_limit": (str, None, "A cap on the pool: 1024 (MiB), 4GiB or 50%."),
     "process_limit": (str, None, "A cap on the pool and the context together."),

@@ -9,6 +9,7 @@ from tfmem.capture.workload import (
     OPTIMIZERS,
     PRECISIONS,
     QUANTIZATIONS,
+    SHARDINGS,
     TASKS,
     Workload,
 )
@@ -44,6 +45,11 @@ def check_workload(workload: Workload) -> None:
         raise UsageError("Name a model, as in --model=albert-base-v2.")
     require_choice("task", workload.task, TASKS)
     require_choice("backend", workload.backend, BACKENDS)
+    require_choice("sharding", workload.sharding, SHARDINGS)
+    if workload.sharding != SHARDINGS[0] and workload.backend != "jax":
+        raise UsageError(
+            "Keras shards a model only on JAX. Add --backend=jax, or leave out --sharding."
+        )
     require_choice("mode", workload.mode, MODES)
     require_choice("precision", workload.precision, PRECISIONS)
     require_choice("optimizer", workload.optimizer, OPTIMIZERS)
@@ -114,11 +120,6 @@ def check_source(workload: Workload, source: Source) -> None:
 def check_for_jax(workload: Workload, source: Source, target: Target) -> None:
     if source.needs_tf_keras or isinstance(source, SavedModel):
         raise UsageError(f"{workload.model} is not built on Keras 3. Leave out --backend.")
-    for name in ("recompute", "lighter_optimizer"):
-        if getattr(workload, name):
-            raise UsageError(f"tfmem's {name} is for TensorFlow. Leave it out, or --backend.")
-    if target.gpus > 1:
-        raise UsageError("On JAX, tfmem builds a model on one card. Leave out --gpus.")
     if target.device == "cpu":
         raise UsageError("JAX keeps no count of memory on the CPU. Leave out --device.")
     require_jax(target.python)

@@ -12,6 +12,7 @@ from tfmem.structs import Struct, field
 PHASE_MARK = "tfmem:"  # opens the name of the trace event that ends a phase
 SITE_MARK = "tfmem@"  # and of one that follows an eager op, with the number of its Site
 SITE_SCOPE = "tfmem_site_"  # with that number, a scope in the names of JAX's ops
+EVERY_CARD = "GPU:*"
 LOG_SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "0",
     "TF_CPP_VMODULE": "bfc_allocator=1",  # only this log line tells the pool's size
@@ -71,12 +72,17 @@ class Site(Struct, frozen=True, array_like=True):
 
 class Variable(Struct, frozen=True):
     name: str
-    category: Literal["weights", "optimizer"]
-    shape: tuple[int, ...]
+    category: Literal["weights", "optimizer", "inputs"]
+    shape: tuple[int, ...]  # this and its bytes are of one shard
     dtype: str
     bytes: int
-    device: str  # such as "GPU:0"
+    device: str  # such as "GPU:0", or EVERY_CARD
     site: int | None = None
+    shards: int = 1
+    is_argument: bool = False  # of a jitted step, and so made at some time before it
+
+    def is_on(self, label: str) -> bool:
+        return self.device in (label, EVERY_CARD)
 
 
 class OpNote(Struct, frozen=True, array_like=True):

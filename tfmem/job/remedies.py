@@ -113,8 +113,8 @@ def applicable(workload: Workload, source: Source, python: str | None = None) ->
         "lora": is_hubs and training and not workload.lora_rank,
         "quantize": is_hubs and not workload.quantize and bool(workload.lora_rank or not training),
         "gradient_accumulation": training and workload.gradient_accumulation == 1,
-        "recompute": training and not (workload.recompute or is_fixed or on_jax),
-        "lighter_optimizer": training and not (workload.lighter_optimizer or on_jax),
+        "recompute": training and not (workload.recompute or is_fixed),
+        "lighter_optimizer": training and not workload.lighter_optimizer,
     }
     return [name for name in REMEDIES if open_to[name]]
 

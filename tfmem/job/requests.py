@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tfmem.capture.workload import BACKENDS, MODELS_CHOICES, Workload
+from tfmem.capture.workload import BACKENDS, MODELS_CHOICES, SHARDINGS, Workload
 from tfmem.device import nvml
 from tfmem.device.cards import known_context_bytes
 from tfmem.errors import UsageError, suggest
@@ -108,14 +108,18 @@ def make_jobs(model: Models, options: Mapping[str, Any]) -> list[Job]:
     if len(tasks) not in (1, len(models)):
         raise UsageError(f"Give one task, or one for each of the {len(models)} models.")
     backends = dict.fromkeys(as_list(options.pop("backend", BACKENDS[0]), "backend"))
+    shardings = dict.fromkeys(as_list(options.pop("sharding", SHARDINGS[0]), "sharding"))
     given = _pick(options, Workload)
     workloads = [
-        Workload(model=name, task=tasks[index % len(tasks)], backend=backend, **given)
-        for index, name in enumerate(models)
+        Workload(model=name, task=tasks[n % len(tasks)], backend=backend, sharding=way, **given)
+        for n, name in enumerate(models)
         for backend in backends
+        for way in shardings
     ]
     for workload in workloads:
         check_workload(workload)
+        if workload.sharding != SHARDINGS[0] and target.gpus == 1:
+            raise UsageError("--sharding needs several cards. Add --gpus=4, or leave it out.")
     return [_job(workload, target, unchosen) for workload in workloads]
 
 

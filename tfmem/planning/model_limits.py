@@ -43,7 +43,8 @@ class Limits:
         # XLA compiles anew for each trial, so a remedy's search under it starts near and ends soon.
         near = wanted.rival.max_batch if wanted.rival and self._is_compiled else None
         trial = functools.partial(runner.trial, length=length)
-        search = self._search(trial, MOST_TOKENS // length, 0 if near is None else WITHIN)
+        is_slow = near is not None or (self._is_compiled and row.gpus > 1)
+        search = self._search(trial, MOST_TOKENS // length, WITHIN if is_slow else 0)
         largest = search.find(first=near or self._tokens // length // 2 or 2)
         midway = [batch for batch in search.needs if largest / 4 <= batch <= largest * 0.75]
         if largest > 1 and not midway and not search.within:
@@ -52,7 +53,7 @@ class Limits:
             row.asked_peak_bytes = row.needed_bytes = search.need_at(row.compared_at)
         if largest and runner.kind != "simulated":
             seconds = trial(with_headroom(largest)).seconds
-            row.samples_per_second = seconds and with_headroom(largest) * row.gpus / seconds
+            row.samples_per_second = seconds and with_headroom(largest) * row.replicas / seconds
         row.fixed_bytes, row.per_sample_bytes = fit_line(search.needs, search.base) or (None, None)
         if not (wanted.rival or self._generates) and row.facts.takes_sequences:
             row.max_tokens = self._token_budget(search.fits * length, length)
@@ -90,6 +91,7 @@ class Limits:
             or (self._job.workload.batch_size if wanted.compares else None),
             kind=runner.kind,
             gpus=target.gpus,
+            sharding=self._job.workload.sharding,
             memory_policy=None if runner.kind == "cpu" else target.memory_policy,
             pool_bytes=self._room,
             memory_limit_bytes=self._room if target.limit else None,
@@ -139,6 +141,8 @@ class Limits:
     def _what_alone_does_not_fit(self, length: int) -> str:
         loaded, pool = self._runner.loaded, f"a pool of {format_size(self._room)}"
         weights = loaded.model.weight_bytes
+        if weights and self._job.workload.sharding != "replicate":
+            weights //= self._job.target.gpus
         if self._job.workload.quantize and loaded.error and loaded.model.optimizer_bytes is None:
             return f"The weights do not fit in {pool} while they are loaded and quantized."
         if weights is None or weights > self._room:

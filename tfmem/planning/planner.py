@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tfmem.capture.plans import Answers, Combination, Row
+from tfmem.job.remedies import ACCUMULATION
 from tfmem.launch.launcher import Launcher, will_simulate
 from tfmem.planning.first_fix import find_first_fix
 from tfmem.planning.parallel import side_by_side, workers_at_once
@@ -51,7 +52,8 @@ class Planner:
         for on_cards in subjects:
             rows = self._search_cards(on_cards)
             lengths = dict.fromkeys(row.seq_length for row in rows)
-            for length in lengths if batch and rows[-1].kind != "cpu" else []:
+            is_one_set = len({(row.gpus, row.sharding) for row in rows}) == 1
+            for length in lengths if batch and is_one_set and rows[-1].kind != "cpu" else []:
                 known = [row for row in rows if row.seq_length == length]
                 answers.smallest_cards.append(find_smallest_card(on_cards[0], known, batch or 0))
         if len(subjects) == 1:
@@ -86,7 +88,8 @@ class Planner:
             answers.remedies.append(search.try_one(name))
 
         try:
-            side_by_side(try_one, search.names, self._at_once, self._stopping)
+            slowest_first = sorted(search.names, key=lambda name: name != ACCUMULATION)
+            side_by_side(try_one, slowest_first, self._at_once, self._stopping)
         finally:
             answers.remedies.sort(key=lambda each: search.names.index(each.id))
             answers.remedies.sort(key=lambda each: (-(each.max_batch or 0), each.needed_bytes or 0))

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tfmem.capture.plans import Answers
-from tfmem.capture.workload import Workload
+from tfmem.capture.workload import SHARDINGS, Workload
 from tfmem.errors import UsageError, require_choice
 from tfmem.job.remedies import REMEDIES
 from tfmem.job.requests import Models, as_list, default_policy, make_jobs, make_target
@@ -29,15 +29,16 @@ def plan_models(
     model: Models, options: Mapping[str, Any], remedies: Remedies, buckets: bool
 ) -> Planner:
     options = {**options, "memory_policy": options.get("memory_policy") or default_policy()}
-    lengths = _distinct(map(_length, as_list(options["seq_length"], "seq_length")))
+    lengths = _distinct(map(_number, as_list(options["seq_length"], "seq_length")))
     cards = [None] if options["card"] is None else _distinct(as_list(options["card"], "card"))
     backends = as_list(options.get("backend") or "tensorflow", "backend")
-    cells = len(as_list(model, "model")) * len(backends) * len(cards) * len(lengths)
+    places = _places(cards, options)
+    cells = len(as_list(model, "model")) * len(backends) * len(places) * len(lengths)
     if cells > MOST_CELLS:
         raise UsageError(f"That table has {cells:,} cells. Ask for at most {MOST_CELLS}.")
     if cells > 1 and remedies:
         raise UsageError(
-            "--remedies is for one model, card and length, on one backend. Give one of each."
+            "--remedies is for one model, length, backend and set of cards. Give one of each."
         )
     if options.get("mode") == "load":
         raise UsageError("There is no batch in --mode=load. Use train, infer or generate.")
@@ -48,7 +49,7 @@ def plan_models(
             "On the CPU, plan needs the size to stay within. Add one: --memory_limit=8GiB."
         )
     for length in lengths:  # each is checked, and the last stands for them all
-        by_card = [make_jobs(model, options | {"card": c, "seq_length": length}) for c in cards]
+        by_card = [make_jobs(model, options | each | {"seq_length": length}) for each in places]
     first = by_card[0][0]
     answers = Answers(
         workload=first.workload,
@@ -74,15 +75,15 @@ def plan_script(script: Script, options: Mapping[str, Any], remedies: Remedies) 
     backends = list(dict.fromkeys((script.changes.backend or "").split(",")))
     if names and backends[1:]:
         raise UsageError("Give one backend with --remedies, which tries the other.")
-    if len(cards) > (1 if names else _MOST_CARDS):
-        raise UsageError(f"Give one card with --remedies, and at most {_MOST_CARDS} without.")
+    places = _places(cards, options)
+    if len(places) > (1 if names else _MOST_CARDS):
+        raise UsageError(
+            f"Give one set of cards with --remedies, and at most {_MOST_CARDS} without."
+        )
     asked, workload = script.changes.batch_size, Workload(model=script.command[0])
     script = replace(script, changes=replace(script.changes, batch_size=None))
     script = replace(script, timeout=SIMULATED_TIMEOUT)
-    targets = [
-        replace(make_target({**options, "card": card}), device="simulated")
-        for card in dict.fromkeys(cards)
-    ]
+    targets = [replace(make_target({**options, **place}), device="simulated") for place in places]
     sources = [
         replace(script, changes=replace(script.changes, backend=backend or None))
         for backend in backends
@@ -98,6 +99,18 @@ def plan_script(script: Script, options: Mapping[str, Any], remedies: Remedies) 
     return Planner(Answers(workload=workload, script=words, asked_batch=asked), subjects, names)
 
 
+def _places(cards: list[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each kind of card, in each count, under each sharding. A card alone is not sharded."""
+    counts = _distinct(map(_number, as_list(options.get("gpus", 1), "gpus")))
+    ways = _distinct(as_list(options.get("sharding") or SHARDINGS[0], "sharding"))
+    return [
+        {"card": card, "gpus": count, "sharding": way}
+        for card in _distinct(cards)
+        for count in counts
+        for way in (SHARDINGS[:1] if count == 1 and counts[1:] else ways)
+    ]
+
+
 def _names(chosen: Remedies) -> list[str]:
     if isinstance(chosen, bool):
         return list(REMEDIES) if chosen else []
@@ -111,7 +124,7 @@ def _distinct(values: Any) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-def _length(value: Any) -> Any:
+def _number(value: Any) -> Any:
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
         return int(value)
     return value  # the workload's checks will refuse it

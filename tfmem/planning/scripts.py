@@ -141,6 +141,7 @@ class ScriptSubject:
             card=target.simulated_card.name,
             seq_length=0,
             kind="simulated",
+            gpus=target.gpus,
             memory_policy=measured.memory_policy,
             pool_bytes=search.room,
             memory_limit_bytes=measured.memory_limit_bytes,

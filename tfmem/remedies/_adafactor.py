@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -9,7 +11,13 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from tfmem.remedies._backend import require_tensorflow
+from tfmem.remedies._backend import is_on_jax, require_a_known_backend
+
+# TensorFlow's own ops under the names of keras.ops, which may be on another backend.
+_TF_OPS = SimpleNamespace(
+    **{name: getattr(tf, name) for name in ("cast", "convert_to_tensor", "maximum", "minimum")},
+    **{"mean": tf.reduce_mean, "rsqrt": tf.math.rsqrt, "sqrt": tf.sqrt, "square": tf.square},
+)
 
 
 @tf_keras.saving.register_keras_serializable("tfmem")
@@ -64,20 +72,28 @@ def _factor_shapes(variable: Any) -> tuple[list[int], list[int]]:
 
 def _update(optimizer: Any, index: int, gradient: Any, variable: Any, learning_rate: Any) -> None:
     """In a graph, one variable at a time, or each one's temporaries could be live together."""
+    if isinstance(optimizer, LeanAdafactor3) and keras.backend.backend() != "tensorflow":
+        variable.assign_sub(_change(keras.ops, optimizer, index, gradient, variable, learning_rate))
+        return
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
     with tf.control_dependencies(getattr(graph, "_tfmem_last_change", [])):
-        change = _change(optimizer, index, gradient, variable, learning_rate)
+        change = _change(_TF_OPS, optimizer, index, gradient, variable, learning_rate)
     if graph is not None:
         graph._tfmem_last_change = [change]
     variable.assign_sub(change)
 
 
-def _change(optimizer: Any, index: int, gradient: Any, variable: Any, learning_rate: Any) -> Any:
+def _change(
+    ops: Any, optimizer: Any, index: int, gradient: Any, variable: Any, learning_rate: Any
+) -> Any:
     row, column = optimizer._rows[index], optimizer._columns[index]
-    step = tf.cast(optimizer.iterations + 1, variable.dtype)
+    step = ops.cast(optimizer.iterations + 1, variable.dtype)
     kept = 1 - step**optimizer.beta_2_decay
-    gradient = tf.convert_to_tensor(gradient)
-    squares = tf.square(gradient) + optimizer.epsilon_1
+    gradient = ops.convert_to_tensor(gradient)
+    squares = ops.square(gradient) + optimizer.epsilon_1
+
+    def root_mean_square(tensor: Any) -> Any:
+        return ops.sqrt(ops.mean(ops.square(tensor)))
 
     def average_into(slot: Any, value: Any) -> Any:
         average = kept * slot + (1 - kept) * value
@@ -85,29 +101,29 @@ def _change(optimizer: Any, index: int, gradient: Any, variable: Any, learning_r
         return average
 
     if len(variable.shape) > 1:
-        rows = average_into(row, tf.reduce_mean(squares, -1))
-        columns = average_into(column, tf.reduce_mean(squares, -2))
-        rows /= tf.reduce_mean(rows, -1, keepdims=True)
+        rows = average_into(row, ops.mean(squares, -1))
+        columns = average_into(column, ops.mean(squares, -2))
+        rows /= ops.mean(rows, -1, keepdims=True)
         moment = rows[..., :, None] * columns[..., None, :]
     else:
         moment = average_into(row, squares)
-    direction = gradient * tf.math.rsqrt(moment)
-    direction /= tf.maximum(_root_mean_square(direction) / optimizer.clip_threshold, 1)
-    rate = tf.minimum(tf.cast(learning_rate, variable.dtype), tf.math.rsqrt(step))
-    size = tf.maximum(_root_mean_square(variable), optimizer.epsilon_2)
+    direction = gradient * ops.rsqrt(moment)
+    direction /= ops.maximum(root_mean_square(direction) / optimizer.clip_threshold, 1)
+    rate = ops.minimum(ops.cast(learning_rate, variable.dtype), ops.rsqrt(step))
+    size = ops.maximum(root_mean_square(variable), optimizer.epsilon_2)
     return rate * size * direction
 
 
 def lighten_optimizer(model: Any, learning_rate: float = 1e-3) -> None:
     """Gives a compiled model a LeanAdafactor for its optimizer, keeping any loss scaling."""
-    require_tensorflow(model, "lighter optimizer", "SGD or Lion")
+    require_a_known_backend(model, "lighter optimizer")
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     if isinstance(inner, LeanAdafactor | LeanAdafactor3):
         return
     library, kind = (keras, LeanAdafactor3)
     if isinstance(model, tf_keras.Model):
         library, kind = tf_keras, LeanAdafactor
-    with model.distribute_strategy.scope():
+    with nullcontext() if is_on_jax(model) else model.distribute_strategy.scope():
         optimizer = kind(learning_rate)
         if inner is not model.optimizer:
             optimizer = library.mixed_precision.LossScaleOptimizer(optimizer)
@@ -132,7 +148,3 @@ def _teach_keras_3() -> None:
 
 
 _teach_keras_3()
-
-
-def _root_mean_square(tensor: Any) -> Any:
-    return tf.sqrt(tf.reduce_mean(tf.square(tensor)))

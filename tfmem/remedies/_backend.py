@@ -1,4 +1,4 @@
-"""Which remedies need TensorFlow under Keras."""
+"""Which backend a model of Keras 3's is on."""
 
 from typing import Any
 
@@ -7,6 +7,11 @@ import keras
 from tfmem.errors import UsageError
 
 
-def require_tensorflow(model: Any, remedy: str, instead: str) -> None:
-    if isinstance(model, keras.layers.Layer) and (name := keras.backend.backend()) != "tensorflow":
-        raise UsageError(f"tfmem's {remedy} is for TensorFlow. On {name}, use {instead}.")
+def is_on_jax(model: Any) -> bool:
+    return isinstance(model, keras.layers.Layer) and keras.backend.backend() == "jax"
+
+
+def require_a_known_backend(model: Any, remedy: str) -> None:
+    name = keras.backend.backend()
+    if isinstance(model, keras.layers.Layer) and name not in ("tensorflow", "jax"):
+        raise UsageError(f"tfmem's {remedy} is for TensorFlow and JAX, and Keras is on {name}.")

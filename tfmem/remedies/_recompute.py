@@ -9,8 +9,8 @@ import tf_keras
 from tf_keras.src.engine import base_layer_utils
 
 from tfmem.errors import UsageError
-from tfmem.remedies import _replay, _segments
-from tfmem.remedies._backend import require_tensorflow
+from tfmem.remedies import _checkpoint_on_jax, _replay, _segments
+from tfmem.remedies._backend import is_on_jax, require_a_known_backend
 
 
 def recompute(model: Any, layers: Sequence[Any] | None = None) -> list[Any]:
@@ -32,7 +32,7 @@ def recompute(model: Any, layers: Sequence[Any] | None = None) -> list[Any]:
         UsageError: There are no such blocks. From a step: running one twice would change the
             result.
     """
-    require_tensorflow(model, "recompute", "keras.remat")
+    require_a_known_backend(model, "recompute")
     treated = _treat(model) if layers is None else _treat_layers(layers)
     if not treated:
         raise UsageError(
@@ -105,6 +105,9 @@ def _checkpointed_layer(layer: Any, call: Any, arguments: Any, options: dict[str
     if not _is_wanted([layer], training):
         return call(*arguments, **options)
 
+    if is_on_jax(layer):
+        return _checkpoint_on_jax.checkpointed(call, (arguments, options))
+
     def again(*these: Any, **those: Any) -> Any:
         # Through __call__, as the backward pass is outside the scope that casts its variables.
         return layer(*these, **({"training": training} | those))
@@ -133,6 +136,8 @@ def _run_in_segments(graph: Any, segments: list[_segments.Segment]) -> None:
             # The last is not recomputed, as the backward pass starts there.
             if segment is segments[-1] or not _is_wanted(segment.layers, training):
                 results = function(*given)
+            elif is_on_jax(graph):
+                results = _checkpoint_on_jax.checkpointed(function, (given, {}))
             else:
                 scope, layers = tf.get_current_name_scope(), segment.layers
                 results = _replay.checkpointed(function, function, layers, (given, {}), scope)

@@ -50,7 +50,8 @@ def _headline(capture: Capture, verdict: Verdict) -> Iterator[str]:
     peak, place = format_size(device.peak_bytes), _place(capture, device)
     room = groups.room_of(capture)
     can_use = f"{capture.framework} can use {format_size(room)}"
-    each = " on the fullest card" if capture.devices[1:] else ""
+    are_equal = len(groups.equal_cards(capture)) == 1
+    each = f" on {'each' if are_equal else 'the fullest'} card" if capture.devices[1:] else ""
     if capture.is_foreign:
         yield (
             f"Live memory peaks at {peak} on {device.name} in the trace {capture.title}, and it is "

@@ -12,6 +12,7 @@ from tfmem.capture.store import Run
 from tfmem.render import wording
 from tfmem.render.answer import answer_blocks
 from tfmem.render.blocks import Block
+from tfmem.render.cards_report import each_card, name_of_cards
 from tfmem.render.charts import explorer, need_bar, shape_of
 from tfmem.render.comparison_report import comparison_blocks, side_by_side
 from tfmem.render.next_command import next_step
@@ -61,8 +62,7 @@ def _one(capture: Capture, on_page: bool) -> Iterator[Block]:
         yield from (*(Block("text", text) for text in texts), *picture(capture))
     yield from _peak(capture, telling, on_page)
     if len(capture.devices) > 1:
-        yield Block("heading", f"Each device; the rest is of {telling.label}", tag=source)
-        yield Block("table", rows=_each_device(capture))
+        yield from each_card(capture)
     if capture.script and (phases := capture.script.telling_phases):
         unbounded = ", had there been room" if capture.script.needed_phases else ""
         rows = phase_rows(phases, None if on_page else _MOST_PHASES, failing)
@@ -84,10 +84,9 @@ def _one(capture: Capture, on_page: bool) -> Iterator[Block]:
         if sources := list(annotated_sources(capture, telling, failing.where if failing else None)):
             yield from (Block("heading", "The peak, by line of your code", tag=source), *sources)
         yield explorer(capture, telling)
-        for other in (each.needed or each for each in capture.devices):
-            if other is not telling:
-                inside = [*_peak(capture, other, on_page), explorer(capture, other)]
-                yield Block("fold", other.name if capture.is_foreign else other.label, data=inside)
+        for group in groups.equal_cards(capture)[1:]:
+            inside = [*_peak(capture, group[0], on_page), explorer(capture, group[0])]
+            yield Block("fold", name_of_cards(capture, group), data=inside)
 
 
 def _generation(capture: Capture, device: Device, source: str) -> Iterator[Block]:
@@ -141,23 +140,6 @@ def _peak(capture: Capture, device: Device, on_page: bool) -> Iterator[Block]:
 
 def _split(sizes: Counter[Category]) -> Iterator[str]:
     return map(format_mib, (sizes["weights"], sizes["activations"], sizes.total()))
-
-
-def _each_device(capture: Capture) -> list[list[str]]:
-    rows, figures = [["device", "weights + optimizer", "peak", "pool", "nvidia-smi"]], []
-    for device in (each.needed or each for each in capture.devices):
-        fixed = None if capture.is_foreign else device.peak["weights"] + device.peak["optimizer"]
-        figures.append((fixed, device.peak_bytes, device.pool_bytes, device.process_bytes))
-        rows.append(
-            [device.name if capture.is_foreign else device.label, *map(format_mib, figures[-1])]
-        )
-    return [
-        *rows,
-        [
-            "in all",
-            *(format_mib(groups.total_if_known(each)) for each in zip(*figures, strict=True)),
-        ],
-    ]
 
 
 def _files(runs: Sequence[Run]) -> Iterator[Block]:

@@ -17,7 +17,7 @@ from tfmem.version import JSON_FORMAT
 _COLUMNS = (
     *("model", "card", "seq_length", "max_batch", "recommended_batch", "max_tokens"),
     *("fixed_bytes", "per_sample_bytes", "pool_bytes", "gpus", "limited_by", "kind"),
-    *("samples_per_second", "sure_batch", "max_length", "verdict"),
+    *("samples_per_second", "sure_batch", "max_length", "verdict", "sharding"),
 )
 _NOT_IN_JSON = (
     *("facts", "asked_verdict", "compared_at", "is_goal", "needed_bytes", "is_compiled", "reach"),
@@ -58,7 +58,7 @@ def _row(row: Row) -> dict[str, Any]:
     return {
         **fields,
         "seq_length": row.seq_length or None,
-        "global_batch": row.max_batch * row.gpus,
+        "global_batch": row.max_batch * row.replicas,
         "parameters": row.facts.parameters,
         "budget": budget,
         "at_batch": row.at_batch and _plain(row.at_batch),

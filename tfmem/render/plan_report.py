@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
 from tfmem.capture.records import ModelFacts
+from tfmem.capture.verdicts import Verdict
+from tfmem.job.shardings import setup_code
 from tfmem.render.blocks import Block
 from tfmem.render.remedies_report import best_remedies, remedy_blocks
 from tfmem.render.wording import SOURCES, doubts, measured_on
@@ -20,6 +22,8 @@ def plan_blocks(answers: Answers, details: bool = True) -> list[Block]:
     rows, blocks = answers.rows, list(best_remedies(answers))
     if len(rows) == 1:
         blocks += _one(answers, rows[0], details or not answers.remedies)
+    elif len({(row.gpus, row.sharding) for row in rows}) > 1:
+        blocks += _how_many_cards(answers)
     elif len({(row.model, row.seq_length) for row in rows}) == 1 and all(r.at_batch for r in rows):
         blocks += _which_card(answers)
     else:
@@ -76,7 +80,8 @@ def _setup(answers: Answers) -> Iterator[Block]:
     parts = [workload.mode, workload.precision]
     if workload.mode == "train" and not workload.lighter_optimizer:
         parts.append(workload.optimizer)
-    parts += ["xla", *workload.extras] if workload.xla else workload.extras
+    extras = replace(workload, sharding="replicate").extras  # as the rows have that
+    parts += ["xla", *extras] if workload.xla else extras
     if answers.script:
         parts = [f"each trial a run of {' '.join(answers.script)}"]
     if row.memory_policy:
@@ -99,14 +104,17 @@ def _why(row: Row) -> str:
     return row.reason or ""
 
 
+def _settled(verdict: Verdict) -> str:
+    """Its doubts, less the advice on scratch, which a plan's sure batch has settled."""
+    reasons = (replace(r, advice="") if r.id == "xla_scratch" else r for r in verdict.reasons)
+    return doubts(replace(verdict, reasons=tuple(reasons)))
+
+
 def _doubt(row: Row) -> str:
     """Why the largest batch is not known to fit, and which batch is."""
     if not row.verdict.is_unknown:
         return ""
-    reasons = row.verdict.reasons
-    if row.sure_batch is not None:  # which settles the matter of scratch
-        reasons = tuple(replace(r, advice="") if r.id == "xla_scratch" else r for r in reasons)
-    text = doubts(replace(row.verdict, reasons=reasons))
+    text = doubts(row.verdict) if row.sure_batch is None else _settled(row.verdict)
     if row.sure_batch is None:
         return f"{text} The sure batch is unknown: {row.why_unsure}"
     if row.sure_batch >= row.max_batch:
@@ -122,7 +130,8 @@ def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
         yield from _setup(answers)
         yield Block("text", "Try a larger card, a shorter length, or --remedies.")
         return
-    each = f" on each card, {row.max_batch * row.gpus:,} in all" if row.gpus > 1 else ""
+    each = f" on each card, {row.max_batch * row.gpus:,} in all"
+    each = each if row.replicas > 1 and not answers.script else ""
     advice = f" Use {row.recommended_batch:,}, for {HEADROOM:.0%} headroom."
     if row.recommended_batch < with_headroom(row.max_batch) and row.is_compiled:
         advice = f" Use {row.recommended_batch:,}, which fits whichever algorithms XLA picks."
@@ -164,7 +173,10 @@ def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
         )
         remark = f"padding included; the limit is {row.max_tokens:,}"
         yield Block("code", f"max_tokens = {row.recommended_tokens}  # {remark}")
-    if row.gpus > 1:
+    if row.sharding != "replicate":
+        yield Block("heading", "To shard it so, put this before the model is built:")
+        yield Block("code", setup_code(row.sharding, row.gpus))
+    elif row.gpus > 1 and not answers.script:
         yield Block("heading", "Each card at the largest batch", tag=SOURCES[row.kind])
         cards = [
             [f"GPU:{n}", f"{row.max_batch:,}", format_mib(p)] for n, p in enumerate(row.peak_bytes)
@@ -194,7 +206,7 @@ def _which_card(answers: Answers) -> Iterator[Block]:
         table.append([row.card, word, *(sizes or ["unknown"] * 2), _cell(row)])
     yield Block("table", rows=table, names=2)
     for row, at in doubted:
-        yield Block("item", f"{row.card}: It ran, but {doubts(at.verdict)}")
+        yield Block("item", f"{row.card}: It ran, but {_settled(at.verdict)}")
     for reason in dict.fromkeys(filter(None, map(_why, cards))):
         named = join_words([row.card for row in cards if _why(row) == reason])
         yield Block("item", f"The largest batch on {named}: {reason}")
@@ -202,9 +214,39 @@ def _which_card(answers: Answers) -> Iterator[Block]:
         yield Block("note", "A largest batch with a ? ran, but is not sure to fit a real card.")
 
 
+def _how_many_cards(answers: Answers) -> Iterator[Block]:
+    for model, length in dict.fromkeys((row.model, row.seq_length) for row in answers.rows):
+        rows = [row for row in answers.rows if (row.model, row.seq_length) == (model, length)]
+        verdicts = [row.at_batch.verdict if row.at_batch else row.asked_verdict for row in rows]
+        batch = rows[0].at_batch.batch_size if rows[0].at_batch else 1
+        what = f"{model} at a batch of {batch:,}" + f" x {length:,}" * rows[0].facts.takes_sequences
+        fitting = [row for row, verdict in zip(rows, verdicts, strict=True) if verdict.fits]
+        best = min(fitting, key=lambda r: (r.gpus, r.pool_bytes or 0, -r.max_batch), default=None)
+        answer = f"None of these is known to fit {what}"
+        if best:
+            how = "" if best.gpus == 1 or answers.script else f", with --sharding={best.sharding}"
+            answer = f"The fewest cards that fit {what} are {best.gpus} x {best.card}{how}"
+        yield Block("answer", f"{answer} ({SOURCES[rows[0].kind]}).")
+        table = [["card", "count", "sharding", "verdict", "largest batch (to use)", "in all"]]
+        for row, verdict in zip(rows, verdicts, strict=True):
+            way = "" if row.gpus == 1 or answers.script else row.sharding
+            whole = f"{row.max_batch * (1 if answers.script else row.replicas):,}"
+            word = verdict.word.replace("_", " ")
+            table.append([row.card, str(row.gpus), way, word, _cell(row), whole])
+        yield Block("table", rows=table, names=4)
+        if best and best.gpus > 1 and not answers.script and answers.workload.backend == "jax":
+            yield Block("heading", "To set that up, put this before the model is built:")
+            yield Block("code", setup_code(best.sharding, best.gpus))
+        for row, verdict in zip(rows, verdicts, strict=True):
+            if verdict.is_unknown:
+                yield Block("item", f"{row.gpus} x {row.card}: It ran, but {_settled(verdict)}")
+    yield from _setup(answers)
+
+
 def _table(answers: Answers) -> Iterator[Block]:
     rows = answers.rows
-    each = f" on each of {rows[0].gpus} cards" if rows[0].gpus > 1 else ""
+    each = f" on each of {rows[0].gpus} cards" if rows[0].replicas > 1 else ""
+    each = "" if answers.script else each
     yield Block(
         "answer",
         f"The largest batch{each}, and in brackets the one to use, which leaves "
@@ -269,7 +311,7 @@ def fixed_costs(facts: ModelFacts) -> dict[str, int | None]:
 
 
 def _budget(row: Row) -> Iterator[Block]:
-    costs = fixed_costs(row.facts)
+    costs, is_whole = fixed_costs(row.facts), row.sharding == "replicate"
     names = {
         "weights": "weights",
         "gradients": "gradients",
@@ -280,7 +322,7 @@ def _budget(row: Row) -> Iterator[Block]:
     if (row.facts.frozen_bytes or 0) > (costs["weights"] or 0) / 20:
         table.insert(1, ["of them frozen", format_mib(row.facts.frozen_bytes)])
     yield Block("heading", f"What {row.model} costs whatever the batch (sizes of its variables)")
-    yield Block("table", rows=[["", "on each card"], *table])
+    yield Block("table", rows=[["", "on each card" if is_whole else "in all"], *table])
     saved, whole = costs["checkpoint"], costs["checkpoint_with_optimizer"]
     text = f"A checkpoint takes {format_size(saved)}"
     if saved and whole:
@@ -289,7 +331,7 @@ def _budget(row: Row) -> Iterator[Block]:
             "Gradients build up as activations are freed, so a large batch's peak leaves most out"
         )
     yield Block("text", text + ".")
-    if row.gpus > 1:
+    if row.gpus > 1 and is_whole:
         again = sum(costs[name] or 0 for name in names) + (row.context_bytes or 0)
         yield Block(
             "text",

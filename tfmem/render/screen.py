@@ -14,6 +14,7 @@ from tfmem.files import from_here
 from tfmem.render import wording
 from tfmem.render.answer import answer_blocks
 from tfmem.render.blocks import Block
+from tfmem.render.cards_report import each_card
 from tfmem.render.comparison_report import comparison_blocks
 from tfmem.render.next_command import next_step
 from tfmem.render.process_picture import picture
@@ -39,6 +40,8 @@ def screen_blocks(runs: Sequence[Run]) -> Iterator[Block]:
     yield from (Block("text", caveat) for caveat in _caveats(capture))
     is_a_model_that_ran = capture.workload and not verdict_of(capture).does_not_fit
     shown = list(picture(capture, with_table=False)) if is_a_model_that_ran else []
+    are_uneven = 1 < len(groups.equal_cards(capture)) <= _MOST_PLACES and not capture.is_foreign
+    shown = list(each_card(capture))[:-1] if are_uneven else shown
     yield from (*shown, *_made_of(device))
     if not shown:
         yield from _comes_from(capture, device)

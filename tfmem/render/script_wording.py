@@ -62,11 +62,6 @@ def script_notes(capture: Capture) -> list[str]:
         notes.append(
             f"The script's own device settings were kept: {join_words(script.own_settings)}."
         )
-    if capture.backend == "jax" and capture.devices[0].kind == "simulated":
-        notes.append(
-            "On JAX, tfmem cannot tell whether the script chose a size or a branch by a number "
-            "that the simulated card never computed."
-        )
     if script.allocator and capture.backend == "jax":
         notes.append(
             f"The script asks for XLA_PYTHON_CLIENT_ALLOCATOR={script.allocator}, and was measured "

@@ -97,6 +97,7 @@ def _device(capture: Capture, device: Device) -> dict[str, Any]:
         "lifetime_peak_bytes": device.lifetime_peak_bytes,
         "may_not_fit": verdict_of(alone).has("xla_scratch"),
         "peak": device.peak,
+        "collective_bytes": groups.collective_bytes(device),
         "slack_bytes": device.slack_bytes,
         "fragmentation": device.fragmentation,
         "phases": {

@@ -155,8 +155,8 @@ def setup(capture: Capture) -> str:
         batch = f"batch {workload.batch_size}"
         if model.takes_sequences:
             batch += f" x {workload.seq_length}"
-        if len(capture.devices) > 1:
-            batch += f" per card ({workload.batch_size * len(capture.devices)} in all)"
+        if (replicas := workload.replicas(len(capture.devices))) > 1:
+            batch += f" per card ({workload.batch_size * replicas} in all)"
         parts.append(batch)
         if workload.mode == "generate" and not model.has_decoder:
             parts.append(f"{workload.prompt_length} of it the prompt")

@@ -17,7 +17,7 @@ from tfmem.simulator.libraries import DRIVER, nvidia_file
 
 # Among the assumed workspaces of a capture.
 RECURRENT, ATTENTION = "cuDNN's recurrent layers", "cuDNN's fused attention"
-MOST_CARDS = 16
+MOST_CARDS = 64
 
 _PREFIX = "TFMEM_SIM_"
 

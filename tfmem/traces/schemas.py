@@ -35,7 +35,15 @@ _MESSAGES: dict[str, list[tuple[str, int, str]]] = {
         ("ref_value", 7, "uint64"),
     ],
     "HloProto": [("hlo_module", 1, "Module"), ("buffer_assignment", 3, "Assignment")],
-    "Module": [("computations", 3, "*Computation")],
+    "Module": [("computations", 3, "*Computation"), ("stack_frame_index", 17, "Frames")],
+    "Frames": [
+        ("file_names", 1, "*string"),
+        ("function_names", 2, "*string"),
+        ("file_locations", 3, "*Line"),
+        ("stack_frames", 4, "*Frame"),
+    ],
+    "Line": [("file_name_id", 1, "int32"), ("function_name_id", 2, "int32"), ("line", 3, "int32")],
+    "Frame": [("file_location_id", 1, "int32"), ("parent_frame_id", 2, "int32")],
     "Computation": [
         ("instructions", 2, "*Instruction"),
         ("id", 5, "int64"),
@@ -51,7 +59,7 @@ _MESSAGES: dict[str, list[tuple[str, int, str]]] = {
         ("operand_ids", 36, "*int64"),
         ("called_computation_ids", 38, "*int64"),
     ],
-    "OpMetadata": [("op_name", 2, "string")],
+    "OpMetadata": [("op_name", 2, "string"), ("stack_frame_id", 15, "int32")],
     "Shape": [
         ("element_type", 2, "int32"),
         ("dimensions", 3, "*int64"),

@@ -1,6 +1,7 @@
 """What lies inside the one large buffer that a program compiled by XLA works in."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -10,12 +11,23 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from tfmem.capture.dtypes import FROM_XLA, tensor_bytes
+from tfmem.capture.records import Frame, Stack
 from tfmem.traces.schemas import HloProto
 from tfmem.units import MIB
 
 _ALLOCATE, _FREE, _SHARE = range(3)
 _MOST_HOPS = 4
 _VIEWS = ("bitcast", "reshape", "transpose")  # which cuBLAS reads in place
+_COLLECTIVES = (
+    "all-",
+    "all_",
+    "reduce-scatter",
+    "reduce_scatter",
+    "collective-",
+    "psum",
+    "ppermute",
+)
+_MOST_FRAMES = 64
 _CUBLAS_WORKSPACE = 32 * MIB  # the most that XLA gives it, which is from Hopper on
 
 
@@ -25,6 +37,11 @@ class Buffer(NamedTuple):
     bytes: int
     shape: tuple[int, ...] | None
     dtype: str | None
+    stack: Stack = ()  # as JAX recorded it, with any library's frames
+
+    @property
+    def is_for_a_collective(self) -> bool:
+        return self.instruction.startswith(_COLLECTIVES)
 
 
 class Heap(NamedTuple):
@@ -56,20 +73,28 @@ class Programs:
         self._by_size: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
         self._programs: list[Any] = []
         self._described: dict[int, dict[int, Buffer]] = {}  # by a program's identity
+        self.heap = functools.cache(self._heap)
         for data in serialised:
             with contextlib.suppress(DecodeError):
                 self._programs.append(program := HloProto.FromString(data))
                 for allocation in program.buffer_assignment.buffer_allocations:
                     self._by_size[allocation.size].append((program, allocation))
 
-    def heap(self, size: int) -> Heap | None:
-        """What a program keeps in an allocation of this size: its working buffer, or an output."""
+    def _heap(self, size: int, in_a_step: bool = True) -> Heap | None:
+        """What a program keeps in an allocation of this size: its working buffer, or an output.
+
+        Of several with such an output, a step is taken to run the longest, and else the shortest.
+        """
         for program, allocation in self._by_size.get(size, []):
             inside = {assigned.logical_buffer_id for assigned in allocation.assigned}
             for trace in program.buffer_assignment.heap_simulator_traces:
                 if trace.events and trace.events[0].buffer_id in inside:
                     return _replay(self._buffers(program), trace)
-        for program, allocation in self._by_size.get(size, []):
+        for program, allocation in sorted(
+            self._by_size.get(size, []),
+            key=lambda pair: len(pair[0].buffer_assignment.logical_buffers),
+            reverse=in_a_step,
+        ):
             is_output = allocation.maybe_live_out and not allocation.is_entry_computation_parameter
             if is_output and allocation.assigned:
                 buffers = self._buffers(program)
@@ -185,6 +210,7 @@ def _replay(buffers: dict[int, Buffer], trace: Any) -> Heap:
 def _describe(program: Any) -> dict[int, Buffer]:
     instructions = _instructions(program)
     described = {}
+    stack_at = functools.cache(functools.partial(_stack, program.hlo_module.stack_frame_index))
     for buffer in program.buffer_assignment.logical_buffers:
         instruction = instructions.get(buffer.defined_at.instruction_id)
         if instruction is None:
@@ -193,18 +219,32 @@ def _describe(program: Any) -> dict[int, Buffer]:
         shape = instruction.shape
         for index in buffer.defined_at.shape_index:
             shape = shape.tuple_shapes[index] if index < len(shape.tuple_shapes) else shape
-        op = _op_behind(instruction, instructions)
+        source = _source_of(instruction, instructions).metadata
+        op = str(source.op_name.split(";")[0])
+        op = "" if op.startswith("XLA_") else op  # as an argument or a result is called
         dtype = FROM_XLA.get(shape.element_type)
         dimensions = tuple(shape.dimensions) if dtype else None
-        described[buffer.id] = Buffer(op, instruction.name, buffer.size, dimensions, dtype)
+        stack = stack_at(source.stack_frame_id)
+        described[buffer.id] = Buffer(op, instruction.name, buffer.size, dimensions, dtype, stack)
     return described
 
 
-def _op_behind(instruction: Any, instructions: dict[int, Any]) -> str:
-    """Its own op or, for a copy or transpose of the compiler's, that of what it was made from."""
+def _stack(index: Any, number: int) -> Stack:
+    """Each table is counted from 1, as 0 stands for none."""
+    found: list[Frame] = []
+    with contextlib.suppress(IndexError):
+        while number and len(found) < _MOST_FRAMES:
+            frame = index.stack_frames[number - 1]
+            at, number = index.file_locations[frame.file_location_id - 1], frame.parent_frame_id
+            file, function = index.file_names[at.file_name_id - 1], at.function_name_id - 1
+            found.append(Frame(file, at.line, index.function_names[function]))
+    return tuple(reversed(found))
+
+
+def _source_of(instruction: Any, instructions: dict[int, Any]) -> Any:
+    """Itself or, for a copy or transpose of the compiler's, what it was made from."""
     for _ in range(_MOST_HOPS):
         if instruction.metadata.op_name or not instruction.operand_ids:
             break
         instruction = instructions.get(instruction.operand_ids[0], instruction)
-    name = str(instruction.metadata.op_name.split(";")[0])
-    return "" if name.startswith("XLA_") else name  # as an argument or a result is called
+    return instruction

@@ -1,5 +1,6 @@
 """Reading the allocator's events from a profiler trace (.xplane.pb), without TensorFlow."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from tfmem.errors import UsageError
 from tfmem.job.protocol import PHASE_MARK, SITE_MARK
 from tfmem.traces.schemas import XSpace
+from tfmem.traces.xla_buffers import Programs
 from tfmem.units import GIB
 
 _LARGEST_TRACE = 2 * GIB  # a protocol buffer's own limit
@@ -49,6 +51,10 @@ class Trace:
     lifetime_peaks: dict[str, int] = field(default_factory=dict)  # by allocator
     other_events: int = 0
     resumed_at: set[int] = field(default_factory=set)  # the first events after a gap, by time
+
+    @functools.cached_property
+    def programs(self) -> Programs:
+        return Programs(self.xla_programs)
 
 
 def find_traces(folder: Path) -> list[Path]:

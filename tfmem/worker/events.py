@@ -1,5 +1,6 @@
 """What passes between a script's monitor and a backend, which only reports and obeys."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +10,12 @@ from tfmem.worker.session import Backend
 
 SETUP = "setup"  # names a stretch of the trace that is no part of a step
 SLIGHT_BYTES = 32 * MIB  # a framework that only reads data beside another holds less of the card
+_MANY_TRACES = 5  # as in TensorFlow's own warning
+
+
+def often_traced(traces: Counter[tuple[str, object]]) -> dict[str, int]:
+    """Takes the count of each function's traces, by its name and its code."""
+    return {name: count for (name, _), count in traces.most_common(5) if count >= _MANY_TRACES}
 
 
 class Batches(Protocol):

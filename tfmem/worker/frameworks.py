@@ -13,6 +13,7 @@ from tfmem.job.channel import Channel
 from tfmem.job.protocol import Job, Measurement, Unmeasured
 from tfmem.job.source import Script
 from tfmem.job.versions import has_jax, what_jax_lacks
+from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES
 from tfmem.worker.keras.calls import KerasCalls
@@ -50,6 +51,7 @@ class Frameworks:
         self._keras = KerasCalls(job, facts, self._monitors, self._monitor_of)
         after_import("tensorflow", self._on_tensorflow)
         after_import(KERAS_CONFIG, self._on_keras)
+        after_import("jax", self._on_jax)
         for name in BACKENDS:
             patch(f"start_{name}", functools.partial(self._on_start, name))
 
@@ -66,6 +68,10 @@ class Frameworks:
     def _on_tensorflow(self, _: Any) -> None:
         if _keras_backend() != "jax":  # under which TensorFlow only reads data
             self._monitor("tensorflow")
+
+    def _on_jax(self, _: Any) -> None:
+        if has_jax():
+            part_of("jax", "events").prepare(self._arguments[0])
 
     def _on_keras(self, config: Any) -> None:
         if config.backend() not in BACKENDS:

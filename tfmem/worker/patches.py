@@ -30,6 +30,7 @@ _JAX_TRAINER = "keras.src.backend.jax.trainer:Trainer|JAXTrainer."
 _DISTRIBUTED = _TF + "distribute.input_lib:"
 _VARIABLE = "keras.src.backend.common.variables:Variable|KerasVariable."
 _QUANTIZERS = "keras.src.quantizers"
+_OLDER_VJP = "jax._src.api:_vjp"  # which `grad` calls in JAX 0.7
 _KERASES = ("keras", "tf_keras")
 _UNIQUE = ("unique", "unique_v2", "unique_with_counts", "unique_with_counts_v2")
 
@@ -123,6 +124,10 @@ TARGETS = {
     "find_jax_card": ["jax._src.hardware_utils:has_visible_nvidia_gpu"],
     "load_cuda_wheels": [f"jax_plugins.xla_cuda{n}:_load_nvidia_libraries" for n in (12, 13)],
     "compile_jax": ["jax._src.compiler:backend_compile_and_load"],
+    "make_jitted": ["jaxlib._jax:pjit"],
+    "differentiate_jax": ["jax._src.api:vjp", _OLDER_VJP],
+    "read_array": ["jax._src.array:ArrayImpl._value"],
+    "join_hosts": ["jax._src.distributed:State.initialize"],
     "start_jax_profiler": ["jax._src.profiler:start_trace", "jax.profiler:start_trace"],
     "stop_jax_profiler": ["jax._src.profiler:stop_trace", "jax.profiler:stop_trace"],
     "call_statelessly": ["keras:layers.Layer.stateless_call"],
@@ -154,6 +159,7 @@ TARGETS = {
 }
 # The first two only save time, and an older Keras lacks them. The last is asked of any JAX.
 _OPTIONAL = {*TARGETS["quantize_groups_on_host"], *TARGETS["pack_on_host"], *TARGETS["start_jax"]}
+_OPTIONAL |= {_OLDER_VJP, *TARGETS["make_jitted"], *TARGETS["join_hosts"]}  # as are these
 
 _ready: set[str] = set()  # libraries whose import has finished
 _patches: list[tuple[str, Callable[[Any], Any]]] = []  # each target, and how to wrap its original

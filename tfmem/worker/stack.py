@@ -27,6 +27,7 @@ _TENSOR_PLUMBING = (
     *("tfmem.worker", "numpy", "keras.src.backend.common.variables"),
     *("tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"),
     *("tensorflow.python.distribute.values", "keras.src.backend.tensorflow.core"),
+    *("jax._src.array", "jax._src.api", "jax._src.tree_util", "jax._src.numpy.array_methods"),
 )
 
 

@@ -1,6 +1,12 @@
 """Where values that the simulated card never computed have been used."""
 
-_MOST_KEPT = 200
+from collections import Counter
+
+from tfmem.worker.stack import Caller
+
+_MOST_KEPT, _ITERATIONS_BEFORE_FALSE = 200, 64
+_PRINTING = ("__format__", "__str__", "__repr__")
+_questions = Counter[str]()  # how often each line of Python has branched on an uncomputed flag
 
 steering: dict[str, None] = {}  # one has decided a shape or a branch
 reads: dict[str, None] = {}  # Python has taken one, and what it does with it cannot be followed
@@ -9,3 +15,15 @@ reads: dict[str, None] = {}  # Python has taken one, and what it does with it ca
 def note(where: str, record: dict[str, None] = steering) -> None:
     if len(record) < _MOST_KEPT:
         record[where] = None
+
+
+def note_read(caller: Caller, is_count: bool, is_flag: bool) -> bool | None:
+    """Python has taken one. For a flag, returns an answer that lets a loop both run and end."""
+    is_used = is_count and caller.through not in _PRINTING
+    if not (is_used or caller.through in ("__bool__", "__index__")):
+        note(str(caller), reads)
+        return None
+    note(f"{caller} (Python)")
+    _questions[str(caller)] += 1
+    is_question = is_flag or caller.through == "__bool__"
+    return _questions[str(caller)] % _ITERATIONS_BEFORE_FALSE > 0 if is_question else None

@@ -4,10 +4,10 @@
 
 #include "simulator.h"
 
-#define COMPILE_TO_PTX "_ZN3xla3gpu5nvptx12CompileToPtxB5cxx11"
-#define FINGERPRINT "_ZN3xla8emitters25GetComputationFingerprintB5cxx11"
+#define COMPILE_TO_PTX "_ZN3xla3gpu5nvptx12CompileToPtxB5cxx11*"
+#define FINGERPRINT "_ZN3xla8emitters25GetComputationFingerprintB5cxx11*"
 #define OPTIMISER "_ZN4mlir25makeOptimizingTransformerEjjPN4llvm13TargetMachineE"
-#define CHECK_PASS "_ZN3xla15HloPassPipeline20RunInvariantCheckersIPNS_9HloModuleE"
+#define CHECK_PASS "_ZN3xla15HloPassPipeline20RunInvariantCheckersIPNS_9HloModuleE*"
 
 /* A std::string that is short enough to lie within itself. */
 typedef struct {

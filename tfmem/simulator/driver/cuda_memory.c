@@ -21,6 +21,7 @@ static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / un
 
 static int create(allocation **created, int ordinal, size_t size)
 {
+    note_new_region(size);
     int card = card_of_ordinal(ordinal);
     if (ordinal != HOST && card < 0)
         return INVALID_DEVICE;

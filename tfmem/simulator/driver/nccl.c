@@ -1,4 +1,5 @@
-/* libnccl: sums across cards. Its own buffers lie outside the pool, and their size is assumed. */
+/* libnccl: collectives across cards. Its own buffers lie outside the pool, and their size is
+ * assumed. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -54,6 +55,46 @@ EXPORT int ncclCommInitAll(int **communicators, int ranks, const int *ordinals)
     return OK;
 }
 
+EXPORT int ncclCommInitRankConfig(int **communicator, int ranks)
+{
+    return ncclCommInitRank(communicator, ranks);
+}
+
+EXPORT int ncclCommInitRankScalable(int **communicator, int ranks)
+{
+    return ncclCommInitRank(communicator, ranks);
+}
+
+/* XLA splits off a communicator for each axis of a mesh. Each rank calls this on its own, so the
+ * size of its group is not known, and is taken for the whole's. */
+EXPORT int ncclCommSplit(const int *whole, int colour, int key UNUSED, int **communicator)
+{
+    *communicator = colour < 0 ? NULL : new_communicator(*whole, current_ordinal());
+    return OK;
+}
+
+EXPORT int ncclCommCount(const int *communicator, int *ranks)
+{
+    *ranks = *communicator;
+    return OK;
+}
+
+EXPORT int ncclCommGetAsyncError(const int *communicator UNUSED, int *error)
+{
+    *error = OK;
+    return OK;
+}
+
+/* Registering a buffer of the pool's takes nothing more. */
+EXPORT int ncclCommRegister(void *communicator UNUSED, void *buffer, size_t size UNUSED,
+                            void **handle)
+{
+    *handle = buffer;
+    return OK;
+}
+
+EXPORT const char *ncclGetLastError(void) { return ""; }
+
 /* Replicas gather the indices of an embedding's gradient, and count the distinct ones. Each is
  * answered as if the others held what it holds. */
 EXPORT int ncclAllGather(address_t from, address_t to, size_t count, unsigned type, int *ranks)
@@ -70,6 +111,8 @@ EXPORT const char *ncclGetErrorString(void)
     return "the simulated card does not model this call";
 }
 
+SUCCEEDS(ncclCommQueryProperties) /* which leaves each feature off, as its caller has set it */
+SUCCEEDS(ncclCommDeregister)
 SUCCEEDS(ncclCommAbort)
 SUCCEEDS(ncclCommDestroy)
 SUCCEEDS(ncclGroupStart)

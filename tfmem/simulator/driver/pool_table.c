@@ -68,7 +68,7 @@ static void fill(vector *table, size_t *at, size_t count, const size_t *value)
 
 /* Any other allocator replaces memalign too. The address of malloc itself says nothing: in a Python
  * that is not position-independent, such as Debian's, it is a stub in the program. */
-static bool allocator_is_glibcs(void)
+bool allocator_is_glibcs(void)
 {
     void *libc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
     return libc && dlsym(libc, "memalign") == dlsym(RTLD_DEFAULT, "memalign");

@@ -66,7 +66,7 @@ enum {
     NOT_SUPPORTED = 801,
 };
 
-enum { MAX_CARDS = 16, HOST = -1, CUDA_VERSION = 12090 };
+enum { MAX_CARDS = 64, HOST = -1, CUDA_VERSION = 12090 };
 #define MIB ((size_t)1 << 20)
 #define GRANULARITY (2 * MIB)
 
@@ -152,10 +152,10 @@ void span_remove(void **set, span *member);
 enum { CUDNN = 1, CUFFT = 2, CUSOLVER = 4, CUSPARSE = 8, CUDNN_RNN = 16, CUDNN_ATTENTION = 32 };
 size_t assumed(int library, size_t size);
 
-/* slots.c: returns the function that was replaced, or NULL. `prefix` opens its symbol. */
+/* slots.c: returns the function that was replaced, or NULL. A `symbol` may end in a star. */
 #define FRAMEWORK "libtensorflow_framework.so.2"
-void replace_call_in_jax(const char *prefix, void *replacement);
-void *replace_call(const char *library, const char *prefix, void *replacement);
+void replace_call_in_jax(const char *symbol, void *replacement);
+void *replace_call(const char *library, const char *symbol, void *replacement);
 
 /* stops.c */
 _Noreturn void stop(const char *reason, const char *detail);
@@ -171,6 +171,10 @@ int charge_if_constant(address_t to, size_t size);
 
 /* pool_table.c: to be called once, before TensorFlow makes a pool. */
 void share_pool_tables(void);
+bool allocator_is_glibcs(void);
+
+/* jax_pool_table.c: to be told of each allocation on a card. */
+void note_new_region(size_t size);
 
 /* values.c: the little that is known of what device memory holds. */
 extern _Thread_local bool is_capturing; /* so that copies and fills are only recorded */

@@ -8,7 +8,7 @@
 
 #include "simulator.h"
 
-static void *replace_in(void *handle, const char *prefix, void *replacement)
+static void *replace_in(void *handle, const char *symbol, void *replacement)
 {
     struct link_map *library;
     if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &library))
@@ -24,7 +24,7 @@ static void *replace_in(void *handle, const char *prefix, void *replacement)
     for (size_t i = 0; i < values[DT_PLTRELSZ] / sizeof *calls; i++) {
         const char *name =
             (char *)values[DT_STRTAB] + symbols[ELF64_R_SYM(calls[i].r_info)].st_name;
-        if (strncmp(name, prefix, strlen(prefix)))
+        if (strncmp(name, symbol, strcspn(symbol, "*") + !strchr(symbol, '*')))
             continue;
         void **slot = (void **)(library->l_addr + calls[i].r_offset);
         void *page = (void *)((address_t)slot & -(address_t)getpagesize());
@@ -38,17 +38,17 @@ static void *replace_in(void *handle, const char *prefix, void *replacement)
 }
 
 /* In JAX's plugin, and in each of its libraries of kernels. */
-void replace_call_in_jax(const char *prefix, void *replacement)
+void replace_call_in_jax(const char *symbol, void *replacement)
 {
     struct link_map *library;
     if (dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &library))
         return;
     for (; library; library = library->l_next)
         if (strstr(library->l_name, "/jax_plugins/") || strstr(library->l_name, "/jax_cuda"))
-            replace_call(library->l_name, prefix, replacement);
+            replace_call(library->l_name, symbol, replacement);
 }
 
-void *replace_call(const char *library, const char *prefix, void *replacement)
+void *replace_call(const char *library, const char *symbol, void *replacement)
 {
-    return replace_in(dlopen(library, RTLD_LAZY | RTLD_NOLOAD), prefix, replacement);
+    return replace_in(dlopen(library, RTLD_LAZY | RTLD_NOLOAD), symbol, replacement);
 }

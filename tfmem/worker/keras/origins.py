@@ -135,9 +135,12 @@ class OriginTracker:
             for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
                 self._origins.keras_3_layers[variable.path] = path
 
+    def _files(self) -> set[str]:
+        return {frame.file for site in self._numbers for frame in site.stack}
+
     def origins(self) -> Origins:
         self._origins.sites = list(self._numbers)
-        for file in {frame.file for site in self._numbers for frame in site.stack}:
+        for file in self._files():
             if 0 < len(text := "".join(linecache.getlines(file))) <= _LARGEST_SOURCE:
                 self._origins.sources[file] = text.encode(errors="replace").decode()
         return self._origins

@@ -33,14 +33,16 @@ def diagnose(session: Session, channel: Channel) -> None:
 def _describe_compilation(subject: Subject, replicas: int) -> str | None:
     """What XLA compiles. tf-keras compiles an optimizer's update on a GPU without being asked."""
     if subject.workload.xla and subject.workload.mode != "load":
-        return "the whole step" if replicas == 1 else "each replica's forward and backward pass"
+        is_whole = replicas == 1 or subject.workload.backend == "jax"
+        return "the whole step" if is_whole else "each replica's forward and backward pass"
     inner = getattr(subject.optimizer, "inner_optimizer", subject.optimizer)
     return "the optimizer's update" if getattr(inner, "jit_compile", False) else None
 
 
 def _run(subject: Subject, session: Session, channel: Channel) -> None:
     labels, own = session.devices.labels, part_of(session.backend.name, "steps")
-    with session.phase("load"), (strategy := own.make_strategy(labels)).scope():
+    strategy = own.make_strategy(labels, subject.workload.sharding)
+    with session.phase("load"), strategy.scope():
         subject.load()
     workload = subject.workload
     if workload.quantize:

@@ -26,7 +26,8 @@ def serve_trials(session: Session, channel: Channel) -> None:
     """Answers with what the model and its optimizer take, and then with a trial of each size."""
     channel.send(Doing("loading the model"))
     subject, failure = make_subject(session.job), None
-    strategy = part_of(session.backend.name, "steps").make_strategy(session.devices.labels)
+    own = part_of(session.backend.name, "steps")
+    strategy = own.make_strategy(session.devices.labels, subject.workload.sharding)
     try:
         with session.phase("load"), strategy.scope():
             subject.load()

@@ -60,6 +60,8 @@ def _name_of_holder(culprits: set[int]) -> str | None:
         for name, value in names.items():
             if type(value).__name__.lower().startswith(("list", "dict", "deque", "defaultdict")):
                 inside = gc.get_referents(value)
-                if len(culprits.intersection(map(id, inside + gc.get_referents(*inside)))) > 2:
+                inside += gc.get_referents(*inside)  # as from an item to its attributes' dict
+                inside += gc.get_referents(*(each for each in inside if type(each) is dict))
+                if len(culprits.intersection(map(id, inside))) > 2:
                     return name
     return None

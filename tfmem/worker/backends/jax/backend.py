@@ -1,12 +1,9 @@
 """What a session asks of the framework, answered by JAX."""
 
-import contextlib
-import math
 import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from tfmem.capture.records import SharedLayer
 from tfmem.device import cuda
@@ -21,15 +18,14 @@ from tfmem.job.protocol import (
     Variable,
 )
 from tfmem.job.versions import require_jax
+from tfmem.simulator.environment import driver
 from tfmem.text import first_line
 from tfmem.worker.backends.jax import devices
 from tfmem.worker.backends.jax.origins import JaxOrigins
 from tfmem.worker.backends.jax.profiler import Profiler
+from tfmem.worker.backends.jax.variables import Variables
 from tfmem.worker.convolutions import ConvolutionWatcher
-from tfmem.worker.error_boundary import Call
-from tfmem.worker.patches import patch
 from tfmem.worker.session import Devices
-from tfmem.worker.stack import maker_of_variable
 
 
 def has_tensorflow_started() -> bool:
@@ -43,11 +39,10 @@ class Backend:
     def __init__(self, follows_lines: bool = True) -> None:
         """It always follows lines, as only they tell which layer an op belongs to."""
         self.sites = JaxOrigins()
-        self._variables: list[Variable] = []
+        self.variables = Variables(self.sites.here)
         self._profiler: Profiler | None = None
         self.convolutions: ConvolutionWatcher | None = None
         self._known_peak = 0
-        patch("make_keras_variable", self._on_variable)
 
     def open(self, job: Job) -> Devices:
         require_jax()
@@ -68,6 +63,8 @@ class Backend:
         if job.unbounded:
             devices.plan_for_the_real_pool(self.pool.bytes, lambda: max(self.live_and_peak()[0]))
         if job.kind == "simulated":
+            driver().tfmemShortenWaitInJax()
+            driver().tfmemSharePoolTablesInJax()
             self.convolutions = ConvolutionWatcher(self._live_on_card, all_compiled=True)
         self._meters = [meters[card.local_hardware_id] for card in self._cards]
         labels = [f"GPU:{index}" for index in range(len(self._cards))]
@@ -147,20 +144,10 @@ class Backend:
     def mark_trace(self, phase: str) -> tuple[list[Variable], dict[str, OpNote]]:
         if self._profiler:
             self._profiler.mark(PHASE_MARK + phase)
-        variables, self._variables = self._variables, []
-        return variables, {}
+        return list(self.variables.take_new(self._cards)), {}
 
     def origins(self) -> Origins:
         return self.sites.origins()
 
     def layers(self) -> tuple[dict[str, str], list[SharedLayer]]:
         return {}, []
-
-    def _on_variable(self, call: Call) -> None:
-        call()
-        variable = call.arguments[0]
-        with contextlib.suppress(TypeError):  # a type that NumPy does not know has no size here
-            shape, dtype = tuple(variable.shape), variable.dtype
-            size, site = math.prod(shape) * np.dtype(dtype).itemsize, self.sites.here()
-            made = Variable(variable.path, maker_of_variable(), shape, dtype, size, "GPU:0", site)
-            self._variables.append(made)

@@ -1,4 +1,4 @@
-"""Telling a script's monitor what happens on JAX, whose compiled calls cannot be hooked."""
+"""Telling a script's monitor what happens on JAX."""
 
 import os
 import sys
@@ -7,13 +7,31 @@ from typing import Any
 import jax
 
 from tfmem.device.size_errors import outcome_of
+from tfmem.errors import TfmemError
 from tfmem.job.protocol import Job
 from tfmem.worker.backends.jax import data, values
 from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
+from tfmem.worker.backends.jax.step_finder import StepFinder, watch_jit
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
 from tfmem.worker.keras.steps import KerasSteps
 from tfmem.worker.patches import patch
+
+
+def prepare(job: Job) -> None:
+    """Sets the hooks that have to be there before JAX starts."""
+    watch_jit()
+    if job.kind == "simulated":
+        patch("join_hosts", _refuse_other_hosts)
+
+
+def _refuse_other_hosts(call: Call) -> None:
+    if call.get(2, "num_processes") != 1:
+        raise TfmemError(
+            "The script joins a job of several hosts, and would wait for the others. tfmem "
+            "simulates one host, with up to 64 cards. Skip `distributed.initialize`, and give "
+            "--gpus the cards of all the hosts: each card then holds what it would in the job."
+        )
 
 
 class ScriptWatcher:
@@ -24,12 +42,14 @@ class ScriptWatcher:
     def __init__(self, events: Events, job: Job) -> None:
         self._events, self._simulated, self.backend = events, job.kind == "simulated", Backend()
         KerasSteps(events, self.backend.name, self._wait_for)
+        self._finder = StepFinder(events, self.backend, self._wait_for)
         patch("compile_jax", self._on_compile)
         patch("start_jax_profiler", self._on_own_profile)
         patch("stop_jax_profiler", self._on_own_profile_ended)
         if self._simulated:
             patch("add_to_variable", values.add_on_host)
             patch("set_variable", values.assign_from_host)
+            patch("read_array", values.read_in_python)
 
     def work_done(self) -> int:
         return self.backend.allocations()
@@ -56,6 +76,7 @@ class ScriptWatcher:
 
     def finish(self) -> Compilation:
         facts = self._events.facts
+        facts.traces = self._finder.retraced
         facts.tensorflow_has_card = facts.tensorflow_is_greedy or _tensorflow_has_card()
         return Compilation("the whole step", step=True)
 
@@ -63,6 +84,7 @@ class ScriptWatcher:
         try:
             return call()
         finally:
+            self._finder.compilations += 1
             self._events.found_new_work()
 
     def _on_own_profile(self, call: Call) -> None:

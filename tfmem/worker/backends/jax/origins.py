@@ -1,5 +1,7 @@
 """Where ops come from on JAX, which keeps the name of each scope in the programs it compiles."""
 
+import linecache
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +11,9 @@ from tfmem.job.protocol import SITE_SCOPE
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras.origins import LayerUse, OriginTracker
 from tfmem.worker.patches import patch
+from tfmem.worker.stack import is_users_file
+
+_MOST_FILES = 500
 
 
 class JaxOrigins(OriginTracker):
@@ -19,6 +24,14 @@ class JaxOrigins(OriginTracker):
     def _on_stateless_call(self, call: Call) -> Any:
         with self.using(call.arguments[0]):
             return call()
+
+    def _files(self) -> set[str]:
+        """All that the script has read, as it is the programs' own tables that name their lines."""
+        loaded = (
+            getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())
+        )
+        files = {each for each in (*loaded, *linecache.cache) if isinstance(each, str)}
+        return super()._files() | set(sorted(filter(is_users_file, files))[:_MOST_FILES])
 
     def _within(self, call: LayerUse) -> AbstractContextManager[object]:
         scope: Any = jax.named_scope(f"{SITE_SCOPE}{self.number(call.stack, call.path)}")

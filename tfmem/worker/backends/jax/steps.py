@@ -7,20 +7,36 @@ from typing import Any
 import jax
 import keras
 
+from tfmem.job.shardings import setup_code
+
 Batch = dict[str, Any]
 Step = Callable[[Any], Any]
 
 
-class _OneDevice:
+class _NoScope:
+    """Keras's distribution is set for the whole process."""
+
     scope = nullcontext
 
 
-def make_strategy(devices: Sequence[str]) -> Any:
-    return _OneDevice
+def make_strategy(devices: Sequence[str], sharding: str) -> Any:
+    if devices[1:]:
+        exec(setup_code(sharding, len(devices)), {})
+    return _NoScope
 
 
 def place_batch(batch: Batch, devices: Sequence[str]) -> list[Batch]:
-    return [jax.device_put(batch)]
+    """Each replica gets the whole of it."""
+    if (spread := keras.distribution.distribution()) is None:
+        return [jax.device_put(batch)]
+    replicas = spread.device_mesh.shape[0]
+
+    def place(part: Any) -> Any:
+        shape = (len(part) * replicas, *part.shape[1:])
+        layout = spread.get_data_layout(shape).backend_layout
+        return jax.make_array_from_callback(shape, layout, lambda _: part)
+
+    return [jax.tree.map(place, batch)]
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:
@@ -75,7 +91,9 @@ def training_step(subject: Any, strategy: Any, specs: Any = None) -> Step:
         trainable, slots = optimizer.stateless_apply(state[2], gradients, state[0])
         return trainable, others, slots
 
-    compiled = jax.jit(update, donate_argnums=0)
+    layouts = tuple([value.sharding for value in _values(group)] for group in groups)
+    kept_to = {"out_shardings": layouts} if keras.distribution.distribution() else {}
+    compiled = jax.jit(update, donate_argnums=0, **kept_to)
 
     def step(copies: list[Batch]) -> None:
         part = copies[0]

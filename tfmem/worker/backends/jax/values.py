@@ -1,13 +1,18 @@
-"""The few values that are real on JAX's simulated card: Keras's scalar variables, as counters."""
+"""Values on JAX's simulated card. Only Keras's scalar variables are real, as counters."""
 
 import numbers
+import sys
 import weakref
 from typing import Any
 
 import jax
 import numpy as np
 
+from tfmem.worker import uncomputed
 from tfmem.worker.error_boundary import Call
+from tfmem.worker.stack import caller_beyond_tensors, is_framework
+
+_SIZING = ("jax._src.numpy", "jax._src.core", "jax._src.lax")  # which read only to find a shape
 
 _real = weakref.WeakValueDictionary[int, Any]()  # arrays that were put there from the host
 
@@ -38,3 +43,17 @@ def assign_from_host(call: Call) -> Any:
     _real[id(array)] = array
     call.set(1, "value", array)
     return call()
+
+
+def read_in_python(call: Call) -> Any:
+    array, value = call.arguments[0], call()
+    if id(array) in _real or all(each.platform == "cpu" for each in array.sharding.device_set):
+        return value
+    caller, is_whole = caller_beyond_tensors(sys._getframe()), value.dtype.kind in "biu"
+    if caller.module.startswith(_SIZING):
+        uncomputed.note(f"{caller_beyond_tensors(sys._getframe(), users=True)} (a size)")
+    elif not (is_framework(caller.module) or caller.module.startswith(("jax.", "orbax."))):
+        is_count = is_whole and not value.shape
+        answer = uncomputed.note_read(caller, is_count, is_count and value.dtype == bool)
+        return value if answer is None else np.full_like(value, answer)
+    return value

@@ -14,13 +14,12 @@ import tensorflow as tf
 
 from tfmem.worker.backends.tensorflow.op_callbacks import on_own_thread
 from tfmem.worker.error_boundary import Call
-from tfmem.worker.events import SETUP, Compilation, Events
+from tfmem.worker.events import SETUP, Compilation, Events, often_traced
 from tfmem.worker.keras import layer_calls
 from tfmem.worker.keras.layer_calls import LayerCall, is_keras_3
 from tfmem.worker.patches import patch
 from tfmem.worker.stack import is_framework
 
-_TOO_MANY_TRACES = 5  # as in TensorFlow's own warning
 _LAYER, _GRADIENT = "layer", "gradient"  # beside these, an optimizer's id stands for its update
 
 
@@ -42,8 +41,7 @@ class StepFinder:
 
     @property
     def retraced(self) -> dict[str, int]:
-        often = self._traces.most_common(5)
-        return {name: count for (name, _), count in often if count >= _TOO_MANY_TRACES}
+        return often_traced(self._traces)
 
     def compilation(self) -> Compilation:
         calls = bool(self._done_by_xla)

@@ -9,7 +9,7 @@ Batch = dict[str, Any]
 Step = Callable[[Any], Any]
 
 
-def make_strategy(devices: Sequence[str]) -> Any:
+def make_strategy(devices: Sequence[str], sharding: str) -> Any:
     return tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()
 
 

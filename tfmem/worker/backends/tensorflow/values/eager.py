@@ -10,7 +10,6 @@ import ctypes
 import itertools
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,17 +32,14 @@ from tfmem.worker.stack import caller_beyond_tensors, is_framework
 
 _MOST_FLOATS, _MOST_OTHERS = 2**17, 2**20  # elements in a tensor that is worth computing
 _MOST_SCALAR_RESULTS = 256
-_ITERATIONS_BEFORE_FALSE = 64
 _OPS_BETWEEN_CALLS = 5000
 _DELIVERING = {"IteratorGetNext", "OptionalGetValue", "CollectiveBcastSend", "CollectiveBcastRecv"}
 _ANSWERED_BY_THE_HOST = {"VarIsInitializedOp", "OptionalHasValue"}
 _OF_A_TABLES_KEYS = {"LookupTableSizeV2", "LookupTableExportV2"}  # which never leave the host
-_PRINTING = ("__format__", "__str__", "__repr__")
 _ADDING = {"AssignAddVariableOp": 1, "AssignSubVariableOp": -1}
 _LEFT_ALONE = KNOWN_WITHOUT_VALUES | _DELIVERING | _OF_A_TABLES_KEYS
 
 _busy = threading.local()
-_questions = Counter[str]()  # how often each line of Python has branched on an uncomputed flag
 _scalar_results: dict[object, Any] = {}  # as an optimizer works out the same rate for each variable
 _written_by = WeakKeyDictionary[Any, list[int]]()  # by a function's graph
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -281,15 +277,5 @@ def _read_in_python(call: Call) -> Any:
     if is_framework(caller.module):
         return value | True if is_flag else value  # so that its own checks pass
     is_count = not (tensor.dtype.is_floating or tensor.shape.rank)
-    if caller.through in ("__bool__", "__index__") or (
-        is_count and caller.through not in _PRINTING
-    ):
-        uncomputed.note(f"{caller} (Python)")
-        _questions[str(caller)] += 1
-        if caller.through == "__bool__" or is_flag:
-            return tf.as_dtype(tensor.dtype).as_numpy_dtype(
-                _questions[str(caller)] % _ITERATIONS_BEFORE_FALSE > 0
-            )
-    else:
-        uncomputed.note(str(caller), uncomputed.reads)
-    return value
+    answer = uncomputed.note_read(caller, is_count, is_flag)
+    return value if answer is None else tf.as_dtype(tensor.dtype).as_numpy_dtype(answer)

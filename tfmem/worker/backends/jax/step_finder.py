@@ -1,0 +1,157 @@
+"""Finding the steps of a loop in plain JAX, Flax or Keras's stateless API: calls of jitted code.
+
+A function is a training step if a derivative was taken while it was traced. JAX calls back into
+Python only for arguments that its C++ side has no record of, so no such record is made.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax._src import core
+
+from tfmem.capture.scripts import Undonated
+from tfmem.worker.backends.jax import state
+from tfmem.worker.backends.jax.backend import Backend
+from tfmem.worker.error_boundary import Call, hooked
+from tfmem.worker.events import SETUP, Events, often_traced
+from tfmem.worker.patches import patch
+from tfmem.worker.stack import caller_beyond_tensors, frames, is_users, module_of
+
+_JIT_ITSELF = (
+    *("jax._src.pjit", "jax._src.api", "jax._src.pmap", "jax._src.stages"),
+    *("jax._src.interpreters.pxla", "jax._src.traceback_util", "functools", "tfmem.worker"),
+)
+
+_finder: "StepFinder | None" = None  # once the script has started JAX
+
+
+@dataclass
+class _Function:
+    """What is known of one jitted function."""
+
+    name: str
+    code: object
+    differentiated: Counter[state.Kind] = field(default_factory=Counter)
+    arguments: state.Arguments | None = None  # as they were when it was last compiled
+    earlier_results: set[int] = field(default_factory=set)  # their identities
+
+
+def watch_jit() -> None:
+    """To be called as JAX is imported, since a script decorates its functions before any op."""
+    patch("make_jitted", _on_jit)
+
+
+def _is_scripts() -> bool:
+    """Whether the script is having this function jitted, and not JAX, Keras or an import."""
+    callers = (
+        each for each in frames(sys._getframe()) if not module_of(each).startswith(_JIT_ITSELF)
+    )
+    for depth, frame in enumerate(callers):
+        if is_users(frame.f_code.co_filename, module_of(frame)):
+            return True
+        is_own = not depth and module_of(frame).startswith(("jax.", "keras."))
+        if is_own or frame.f_code.co_name == "<module>":
+            break
+    return False
+
+
+def _on_jit(call: Call) -> Any:
+    if _is_scripts():
+        name, source = call.arguments[:2]
+        function = _Function(name, getattr(source, "__code__", None))
+        if source is None and _finder:  # it was compiled ahead of time, and so is traced already
+            function.differentiated = _finder.differentiated
+        call.set(2, "cache_miss", hooked(call.arguments[2], _hook_of(function), "call_jitted"))
+    return call()
+
+
+def _hook_of(function: _Function) -> Callable[[Call], Any]:
+    def on_call(call: Call) -> Any:
+        if not core.trace_state_clean():
+            return call()
+        jax.devices()  # which starts JAX, if this is the script's first op
+        results, _, *rest = _finder.step(function, call) if _finder else call()
+        return results, None, *rest
+
+    return on_call
+
+
+class StepFinder:
+    def __init__(self, events: Events, backend: Backend, wait_for: Callable[[Any], object]) -> None:
+        global _finder
+        _finder, self._events, self._backend, self._wait_for = self, events, backend, wait_for
+        self.differentiated = Counter[state.Kind]()  # in the latest trace that took a derivative
+        self.compilations = 0
+        self._traces = Counter[tuple[str, object]]()
+        patch("differentiate_jax", self._on_derivative)
+
+    @property
+    def retraced(self) -> dict[str, int]:
+        return often_traced(self._traces)
+
+    def _on_derivative(self, call: Call) -> Any:
+        result = call()  # so that the outermost of several is the last to be noted
+        self.differentiated = Counter(map(state.kind_of, state.arrays_in(call.arguments[1:])))
+        return result
+
+    def step(self, function: _Function, call: Call) -> Any:
+        events, given = self._events, (*call.arguments, *call.options.values())
+        if events.stretch != SETUP:  # it is a part of a step of Keras's, or of another thread's
+            return call()
+        known, before = function.arguments, (self.compilations, self.differentiated)
+        events.given(known.data_in(given) if known else given)
+        events.end_stretch(then="training" if function.differentiated else "inference")
+        results = None
+        try:
+            results = call()[0]
+            try:
+                self._wait_for(results)
+            except (RuntimeError, ValueError) as error:  # the step's own, which comes late
+                call.fail(error)
+        except Exception as error:
+            self._learn(function, given, results, *before)
+            events.step_failed(error)
+            events.end_stretch(then=SETUP)
+            raise
+        self._learn(function, given, results, *before)
+        if function.differentiated and function.arguments:
+            events.trains_on(function.arguments.data_in(given))
+            self._note_undonated(function, function.arguments, given, results)
+        events.end_stretch(then=SETUP)
+        events.stepped(training=bool(function.differentiated))
+        return call.result
+
+    def _learn(
+        self, function: _Function, given: Any, results: Any, compilations: int, earlier: object
+    ) -> None:
+        if self.differentiated is not earlier and self.differentiated:
+            function.differentiated, self._events.stretch = self.differentiated, "training"
+        is_compiled = self.compilations > compilations
+        self._traces[function.name, function.code] += is_compiled
+        if is_compiled or function.arguments is None:
+            function.arguments = state.sort_arguments(given, results, function.differentiated)
+            self._backend.variables.add_arrays(function.arguments.arrays(given))
+
+    def _note_undonated(
+        self, function: _Function, arguments: state.Arguments, given: Any, results: Any
+    ) -> None:
+        """Finds any argument that was the last call's result, and has outlived this call."""
+        clues, earlier = self._events.facts.clues, function.earlier_results
+        if clues.undonated or self._events.phase.steps > 2:
+            return
+        function.earlier_results = set(map(id, state.arrays_in(results)))
+        kept = {
+            place: sum(
+                state.bytes_on_a_card(each)
+                for each in state.arrays_in(given[place])
+                if id(each) in earlier and not each.is_deleted()
+            )
+            for place in arguments.of_state
+        }
+        if places := tuple(place for place, size in kept.items() if size):
+            where = str(caller_beyond_tensors(sys._getframe(), users=True))
+            clues.undonated = Undonated(function.name, where, places, sum(kept.values()))
