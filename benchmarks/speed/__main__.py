@@ -1,7 +1,7 @@
 """Usage: python -m benchmarks.speed [PART...]
 
-The parts are albert, bert, cpu, plan, table, run, long_loops, plan_script, cudnn, jax, llama,
-report, explain and callback. cudnn, jax and llama need the extras [cudnn], [jax] and [hub].
+The parts are albert, bert, cpu, plan, table, run, long_loops, plan_script, cudnn, jax, cards,
+llama, report, explain and callback. From cudnn to llama they need the extras [cudnn], [jax] and [hub].
 Prints the table of docs/speed.md. Run it on an idle machine.
 """
 
@@ -148,11 +148,19 @@ def jax() -> Iterator[Line]:
         own, plain = alternately(
             lambda: run_script("transformer.py"),
             lambda: on_card("plain_jax.py", "transformer.py"),
-            3,
         )
     yield Line("`run` transformer.py on JAX / plain script", own.seconds, "s", plain.seconds)
     peak = run_of(own)["devices"][0]["peak_bytes"]
     yield Line("its peak / the plain script's", peak / MIB, "MiB", int(plain.output) / MIB)
+
+
+def cards() -> Iterator[Line]:
+    flags = ("--backend=jax", "--card=l4", "--precision=bfloat16", "--batch_size=1")
+    one = cold("Llama-3.2-1B", *flags)
+    for count in (8, 64):
+        many = cold("Llama-3.2-1B", *flags, f"--gpus={count}", "--sharding=fsdp")
+        yield Line(f"Llama 3.2 1B over {count} cards / on one", many.seconds, "s", one.seconds)
+        yield Line("its host memory", many.host_mib, "MiB")
 
 
 def llama() -> Iterator[Line]:
@@ -222,6 +230,7 @@ def main() -> None:
         plan_script,
         cudnn,
         jax,
+        cards,
         llama,
         report,
         explain,

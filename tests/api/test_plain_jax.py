@@ -36,7 +36,7 @@ def test_state_is_told_apart_and_donating_it_removes_its_copy(on_jax):
     before, after = (on_jax(TRAINING + loop, *more) for more in ([], ["donate"]))
     [finding] = (each for each in before["findings"] if each["id"] == "state_not_donated")
     assert "takes 128 MiB" in finding["text"]
-    assert "jax.jit(step, donate_argnums=(0,))" in finding["text"]
+    assert "`donate_argnums=(0,)`" in finding["text"]
     assert "state_not_donated" not in finding_ids(after)
     assert after["devices"][0]["peak_bytes"] < before["devices"][0]["peak_bytes"] - 64 * MIB
     for run in (before, after):

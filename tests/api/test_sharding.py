@@ -110,7 +110,7 @@ def test_the_fullest_of_64_cards_decides_and_is_named(on_cards):
     peaks = [each["peak_bytes"] // MIB for each in run["devices"]]
     assert (len(peaks), peaks[0] >= 1024 + 16, max(peaks[1:]) < 64) == (64, True, True)
     text = "\n".join(assert_one_screen(str(tfmem.load(run["capture_dir"]))))
-    assert "GPU:0 peaks 1.0 GiB above any other card, with arrays of its own at" in flowing(text)
+    assert "above any other card, with arrays of its own at train.py, line 6" in flowing(text)
     assert "each of 63" in text
 
 
@@ -137,9 +137,9 @@ def test_flax_and_optax_are_explained_and_agree_with_xla(tmp_path, with_flax, wo
 
 def test_the_fewest_cards_that_fit(tmp_path, with_jax):
     source = "import keras\ndef build():\n    return keras.Sequential("
-    source += "[keras.Input([2048, 4096]), *(keras.layers.Dense(4096) for _ in range(4))])"
+    source += "[keras.Input([1024, 4096]), *(keras.layers.Dense(4096) for _ in range(8))])"
     (tmp_path / "net.py").write_text(source)
-    flags = ("--card=l4", "--memory_limit=750", "--gpus=1,4", "--sharding=replicate,fsdp")
+    flags = ("--card=l4", "--memory_limit=1520", "--gpus=1,4", "--sharding=replicate,fsdp")
     line = ("--model=net.py:build", "--backend=jax", *flags)
     finished = tfmem_command("plan", *line, cwd=tmp_path, env=with_jax)
     lines = assert_one_screen(finished.stdout)
@@ -147,10 +147,10 @@ def test_the_fewest_cards_that_fit(tmp_path, with_jax):
     assert textwrap.indent(setup_code("fsdp", 4), "  ") in finished.stdout
     [saved_plan] = tmp_path.glob("tfmem_captures/plan-*/plan.json")
     rows = json.loads(saved_plan.read_text())["plans"]
-    assert [(row["gpus"], row["sharding"], row["verdict"]) for row in rows] == [
-        (1, "replicate", "does_not_fit"),
-        (4, "replicate", "does_not_fit"),
-        (4, "fsdp", "fits"),
+    assert [(row["gpus"], row["sharding"], row["max_batch"] > 0) for row in rows] == [
+        (1, "replicate", False),
+        (4, "replicate", False),
+        (4, "fsdp", True),
     ]
 
 

@@ -160,7 +160,10 @@ def huge_weight(capture: Capture) -> Iterator[Finding]:
     if weight.block == "embeddings" and any(dense_gradient(capture)):
         return  # which has the cheaper fix
     rows, columns = math.prod(weight.shape[:-1]), weight.shape[-1]
-    if weight.block == "embeddings":
+    narrow = max(min(rows, columns) // 16, 1)
+    if capture.versions and not {"keras", "tf-keras"} & capture.versions.keys():
+        fix = f"Factor it into two, of {[rows, narrow]} and {[narrow, columns]}."
+    elif weight.block == "embeddings":
         fix = f"Narrow it, or hash the ids into fewer rows: `keras.layers.Hashing({rows // 8})`."
     elif rows > columns and {"Flatten", "Reshape"} & {*device.layer_classes.values()}:
         fix = (
@@ -168,7 +171,6 @@ def huge_weight(capture: Capture) -> Iterator[Finding]:
             "`keras.layers.GlobalAveragePooling2D()`, or its 1D or 3D kind."
         )
     else:
-        narrow = max(min(rows, columns) // 16, 1)
         fix = f"Factor it, by putting `keras.layers.Dense({narrow}, use_bias=False)` before it."
     text = (
         f"One weight, {weight.op} {list(weight.shape)}{groups.line_of([weight])}, is "
@@ -219,7 +221,7 @@ def state_not_donated(capture: Capture) -> Iterator[Finding]:
         text = (
             f"`{found.function}`, called at {found.where}, returns a new state while the old one "
             f"is still held, and that second copy takes {of_peak(found.bytes, device)}. Let it "
-            f"reuse the memory: `jax.jit({found.function}, donate_argnums={found.arguments})`."
+            f"reuse the memory: give its `jit` the argument `donate_argnums={found.arguments}`."
         )
         yield Finding("state_not_donated", text, found.bytes)
 

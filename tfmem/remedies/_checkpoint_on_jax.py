@@ -5,14 +5,14 @@ the checkpoint as a result too.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 
-def checkpointed(function: Callable[..., Any], given: Any) -> Any:
+def checkpointed(function: Callable[..., Any], layers: Sequence[Any], given: Any) -> Any:
     """Calls a function on arguments and options, and keeps only those for the backward pass."""
     jax, scope = importlib.import_module("jax"), get_stateless_scope()
     if scope is None:  # and so no derivative is being taken
@@ -43,5 +43,10 @@ def checkpointed(function: Callable[..., Any], given: Any) -> Any:
 
     pairs, changed, added = jax.checkpoint(run)(with_masks(leaves[place] for place in places))
     scope.state_mapping.update(changed)
+    for inner, loss in zip(scope.losses[losses:], added, strict=True):
+        for layer in (each for outer in layers for each in outer._flatten_layers()):
+            if id(inner) in layer._loss_ids:  # by which a layer knows its own
+                layer._loss_ids.remove(id(inner))
+                layer._loss_ids.add(id(loss))
     scope.losses[losses:] = added
     return shape_of_outputs[-1].unflatten(masked(pairs))

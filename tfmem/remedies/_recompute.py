@@ -106,7 +106,7 @@ def _checkpointed_layer(layer: Any, call: Any, arguments: Any, options: dict[str
         return call(*arguments, **options)
 
     if is_on_jax(layer):
-        return _checkpoint_on_jax.checkpointed(call, (arguments, options))
+        return _checkpoint_on_jax.checkpointed(call, [layer], (arguments, options))
 
     def again(*these: Any, **those: Any) -> Any:
         # Through __call__, as the backward pass is outside the scope that casts its variables.
@@ -137,7 +137,7 @@ def _run_in_segments(graph: Any, segments: list[_segments.Segment]) -> None:
             if segment is segments[-1] or not _is_wanted(segment.layers, training):
                 results = function(*given)
             elif is_on_jax(graph):
-                results = _checkpoint_on_jax.checkpointed(function, (given, {}))
+                results = _checkpoint_on_jax.checkpointed(function, segment.layers, (given, {}))
             else:
                 scope, layers = tf.get_current_name_scope(), segment.layers
                 results = _replay.checkpointed(function, function, layers, (given, {}), scope)
