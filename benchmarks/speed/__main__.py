@@ -1,8 +1,8 @@
 """Usage: python -m benchmarks.speed [PART...]
 
 The parts are albert, bert, cpu, plan, table, run, long_loops, plan_script, cudnn, jax, cards,
-llama, report, explain and callback. From cudnn to llama they need the extras [cudnn], [jax] and [hub].
-Prints the table of docs/speed.md. Run it on an idle machine.
+llama, report, explain and callback. From cudnn to llama they need the extras [cudnn], [jax] and
+[hub]. Prints the table of docs/speed.md. Run it on an idle machine.
 """
 
 import functools
