@@ -90,7 +90,7 @@ def test_a_failure_is_explained(on_card, in_process, tmp_path, workload, cause, 
 @pytest.mark.parametrize("held", [14500 * MIB, 15000 * MIB], ids=["a small pool", "no context"])
 def test_a_card_that_is_taken(on_card, in_process, tmp_path, held):
     on_card(log_of, healthy, tmp_path / "log", None, card="t4", others_bytes=held)
-    assert "(cause: card_taken" in in_process("explain", "log")[1]
+    assert "(cause: card_taken" in in_process("explain", "--details", "log")[1]
 
 
 def test_a_caught_exception_is_explained_as_far_as_it_goes(on_card, tmp_path):

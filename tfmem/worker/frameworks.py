@@ -71,7 +71,7 @@ class Frameworks:
 
     def _on_jax(self, _: Any) -> None:
         if has_jax():
-            part_of("jax", "events").prepare(self._arguments[0])
+            part_of("jax", "on_import").prepare(self._arguments[0])
 
     def _on_keras(self, config: Any) -> None:
         if config.backend() not in BACKENDS:

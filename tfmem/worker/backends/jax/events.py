@@ -7,31 +7,14 @@ from typing import Any
 import jax
 
 from tfmem.device.size_errors import outcome_of
-from tfmem.errors import TfmemError
 from tfmem.job.protocol import Job
 from tfmem.worker.backends.jax import data, values
 from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
-from tfmem.worker.backends.jax.step_finder import StepFinder, watch_jit
+from tfmem.worker.backends.jax.step_finder import StepFinder
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
 from tfmem.worker.keras.steps import KerasSteps
 from tfmem.worker.patches import patch
-
-
-def prepare(job: Job) -> None:
-    """Sets the hooks that have to be there before JAX starts."""
-    watch_jit()
-    if job.kind == "simulated":
-        patch("join_hosts", _refuse_other_hosts)
-
-
-def _refuse_other_hosts(call: Call) -> None:
-    if call.get(2, "num_processes") != 1:
-        raise TfmemError(
-            "The script joins a job of several hosts, and would wait for the others. tfmem "
-            "simulates one host, with up to 64 cards. Skip `distributed.initialize`, and give "
-            "--gpus the cards of all the hosts: each card then holds what it would in the job."
-        )
 
 
 class ScriptWatcher:
