@@ -76,7 +76,7 @@ def test_a_comparison_names_what_accounts_for_the_difference():
     )
     text = explain_difference([deep, wide])
     assert text.startswith("wide peaks 2,048 MiB higher than deep though it has fewer parameters")
-    assert "6.0 GiB more on feed-forward activations, against 4.0 GiB less on weights" in text
+    assert "6,144 MiB more on feed-forward activations and 4,096 MiB less on weights" in text
     assert "wider (2,048 to 1,024)" in text
 
 

@@ -133,7 +133,7 @@ def test_predict_is_shortened_and_models_that_are_kept_are_found(on_jax):
     [phase] = (each for each in run["script"]["phases"] if each["kind"] == "predict")
     assert (phase["shortened"], 0 < phase["steps"] < 9) == (True, True)
     assert phase["peak_bytes"] > 20_001 * 1024 * 4
-    assert "models_kept" in finding_ids(run)
+    assert {"models_kept", "predict_accumulates"} <= set(finding_ids(run))
 
 
 def test_the_callback_and_track_read_jax(on_jax):

@@ -49,11 +49,14 @@ def test_state_is_told_apart_and_donating_it_removes_its_copy(on_jax):
         assert 7 in [each["line"] for each in device["lines"]]
 
 
-def test_a_batch_that_grows_late_is_reached(on_jax):
-    loop = "for n in range(10**6):\n    rows = 99 if n < 5000 else 2**17\n"
+def test_a_data_set_on_the_card_is_named_and_a_batch_that_grows_late_is_reached(on_jax):
+    loop = "import numpy as np; data = jnp.asarray(np.ones((9000, 2048), 'float32'))\n"
+    loop += "for n in range(10**6):\n    rows = 99 if n < 5000 else 2**17\n"
     loop += "    state, _ = step(state, jnp.ones((rows, 2048)))"
     run = on_jax(TRAINING + loop, "donate", status=3)
     assert run["devices"][0]["needed"]["peak"]["activations"] >= 2048 * MIB
+    [copied] = (each for each in run["findings"] if each["id"] == "input_copied_to_device")
+    assert "float32[9000, 2048] array (70 MiB) stays on the card beside the step" in copied["text"]
 
 
 def test_a_leak_is_named_through_the_objects_that_hold_it(on_jax):

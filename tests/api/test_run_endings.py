@@ -67,7 +67,7 @@ def test_running_out_of_memory_gets_a_post_mortem(run_source):
     assert "ResourceExhaustedError" in finished.stderr
     assert "2.0 GiB for a float32[512, 1024, 1024] tensor (Tile) at train.py, line 6" in text
     assert "with 3.0 GiB live" in text
-    assert "(Cause: pool_full.)" in text
+    assert "The pool is full" in text
 
 
 def test_an_error_before_tensorflow_comes_through(run_source):

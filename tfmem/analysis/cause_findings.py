@@ -87,7 +87,7 @@ def oversized_call(capture: Capture) -> Iterator[Finding]:
     trained = max((each.peak_bytes for each in phases if each.kind in _TRAINING), default=0)
     is_one_call = device.peak_bytes > 2 * trained if trained else phases[0].steps <= 2
     working, usual = _working(capture), capture.script.batch_size or call.batch
-    size = groups.total(working) - 2 * phases[0].output_bytes
+    size = groups.total(working) - groups.outputs_held(capture, phases[0])
     if is_one_call and _matters(size, device) and _have_an_axis_of(call.batch, working):
         batch = usual if 4 * usual <= call.batch else KERAS_BATCH_SIZE
         text = (

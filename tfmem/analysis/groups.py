@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from tfmem.analysis.ops import COLLECTIVES
 from tfmem.capture.records import Block, Capture, Category, Device, Frame, Tensor
+from tfmem.capture.scripts import ScriptPhase
 
 FIXED: tuple[Category, ...] = ("weights", "gradients", "optimizer")
 NO_LAYER = "(no layer)"
@@ -43,6 +44,11 @@ def equal_cards(capture: Capture) -> list[list[Device]]:
             found.append((parts, group := []))
         group.append(device)
     return [group for _, group in found]
+
+
+def outputs_held(capture: Capture, phase: ScriptPhase) -> int:
+    """By `predict`. On TensorFlow it joins them on the card, which takes as much again."""
+    return phase.output_bytes * (2 if capture.backend == "tensorflow" else 1)
 
 
 def collective_bytes(device: Device) -> int:

@@ -70,7 +70,7 @@ def models_kept(capture: Capture) -> Iterator[Finding]:
 def predict_accumulates(capture: Capture) -> Iterator[Finding]:
     phases, device = _phases(capture), groups.telling_device(capture)
     phase = max(phases, key=lambda each: each.output_bytes, default=None)
-    size = 2 * phase.output_bytes if phase else 0
+    size = groups.outputs_held(capture, phase) if phase else 0
     if phase and size > max(device.peak_bytes / 4, LEAST_AT_STAKE):
         text = (
             f"`predict` at {phase.where} keeps every output on the card "
@@ -240,9 +240,13 @@ def input_copied_to_device(capture: Capture) -> Iterator[Finding]:
     if script.big_inputs:
         first, total = script.big_inputs[0], sum(each.bytes for each in script.big_inputs)
         more = f", {format_size(total)} with those like it" if total > first.bytes else ""
+        fix = 'Make a tf.data.Dataset of it inside `with tf.device("CPU:0"):`.'
+        how = "was copied to the card at"
+        if capture.backend == "jax":
+            how = "stays on the card beside the step at"
+            fix = "Leave it a NumPy array, and give the step one slice of it at a time."
         text = (
             f"A whole {first.dtype}{list(first.shape)} array ({format_size(first.bytes)}{more}) "
-            f"was copied to the card at {first.line}, whatever the batch size. Make a "
-            'tf.data.Dataset of it inside `with tf.device("CPU:0"):`.'
+            f"{how} {first.line}, whatever the batch size. {fix}"
         )
         yield Finding("input_copied_to_device", text, total)

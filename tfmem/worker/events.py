@@ -10,6 +10,7 @@ from tfmem.worker.session import Backend
 
 SETUP = "setup"  # names a stretch of the trace that is no part of a step
 SLIGHT_BYTES = 32 * MIB  # a framework that only reads data beside another holds less of the card
+BIG_INPUT_BYTES = 32 * MIB  # of a data set that is worth keeping off the card
 _MANY_TRACES = 5  # as in TensorFlow's own warning
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from tfmem.capture.scripts import PhaseKind, Release, ScriptFacts, ScriptPhase
 from tfmem.job.protocol import Job, Measurement
 from tfmem.job.source import Script
-from tfmem.keras_arguments import by_name
+from tfmem.keras_arguments import by_name, flatten
 from tfmem.structs import replace
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras import layer_calls
@@ -81,8 +81,13 @@ class KerasCalls:
                 call.options = with_first_batch_noted(given, phase.batch_sizes.update)
             if self._shortening and monitor.shortening:
                 monitor.given([given.get("x"), given.get("batch_size")])
-                return self._shortening.run(call, phase, monitor.shortening, monitor.watcher)
-            return call()
+                result = self._shortening.run(call, phase, monitor.shortening, monitor.watcher)
+            else:
+                result = call()
+            if kind == "predict" and monitor.watcher.backend.name != "tensorflow":  # which tells it
+                size = sum(getattr(each, "nbytes", 0) for each in flatten(result))
+                phase.output_bytes = max(phase.output_bytes, size)
+            return result
 
     def _before_fit(self, phase: ScriptPhase, model: Any, monitor: Monitor) -> None:
         """Notes what the earlier models have left behind."""

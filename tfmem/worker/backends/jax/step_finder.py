@@ -4,6 +4,7 @@ A function is a training step if a derivative was taken while it was traced. JAX
 Python only for arguments that its C++ side has no record of, so no such record is made.
 """
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -13,11 +14,11 @@ from typing import Any
 import jax
 from jax._src import core
 
-from tfmem.capture.scripts import Undonated
+from tfmem.capture.scripts import BigInput, Undonated
 from tfmem.worker.backends.jax import state
 from tfmem.worker.backends.jax.backend import Backend
 from tfmem.worker.error_boundary import Call, hooked
-from tfmem.worker.events import SETUP, Events, often_traced
+from tfmem.worker.events import BIG_INPUT_BYTES, SETUP, Events, often_traced
 from tfmem.worker.patches import patch
 from tfmem.worker.stack import caller_beyond_tensors, frames, is_users, module_of
 
@@ -25,6 +26,7 @@ _JIT_ITSELF = (
     *("jax._src.pjit", "jax._src.api", "jax._src.pmap", "jax._src.stages"),
     *("jax._src.interpreters.pxla", "jax._src.traceback_util", "functools", "tfmem.worker"),
 )
+_LEAST_BATCHES = 4  # in a data set
 
 _finder: "StepFinder | None" = None  # once the script has started JAX
 
@@ -57,6 +59,10 @@ def _is_scripts() -> bool:
         if is_own or frame.f_code.co_name == "<module>":
             break
     return False
+
+
+def _where() -> str:
+    return str(caller_beyond_tensors(sys._getframe(), users=True))
 
 
 def _on_jit(call: Call) -> Any:
@@ -135,6 +141,19 @@ class StepFinder:
         if is_compiled or function.arguments is None:
             function.arguments = state.sort_arguments(given, results, function.differentiated)
             self._backend.variables.add_arrays(function.arguments.arrays(given))
+            if function.differentiated and not self._events.facts.big_inputs:
+                self._note_data_sets(state.arrays_in(function.arguments.data_in(given)))
+
+    def _note_data_sets(self, batch: list[Any]) -> None:
+        """Finds the arrays on the card that have many more samples like this batch's."""
+        rows = {each.shape[1:]: len(each) for each in batch}
+        self._events.facts.big_inputs = [
+            BigInput(*state.kind_of(each), size, _where())
+            for each in state.arrays_in(jax.live_arrays("cuda"))
+            if len(each) >= _LEAST_BATCHES * rows.get(each.shape[1:], math.inf)
+            and state.kind_of(each) not in self._backend.variables.known
+            and (size := state.bytes_on_a_card(each)) >= BIG_INPUT_BYTES
+        ][:5]
 
     def _note_undonated(
         self, function: _Function, arguments: state.Arguments, given: Any, results: Any
@@ -153,5 +172,4 @@ class StepFinder:
             for place in arguments.of_state
         }
         if places := tuple(place for place, size in kept.items() if size):
-            where = str(caller_beyond_tensors(sys._getframe(), users=True))
-            clues.undonated = Undonated(function.name, where, places, sum(kept.values()))
+            clues.undonated = Undonated(function.name, _where(), places, sum(kept.values()))

@@ -20,7 +20,7 @@ from tfmem.worker.stack import maker_of_variable
 class Variables:
     def __init__(self, here: Callable[[], int]) -> None:
         """`here` gives the number of the site that is running."""
-        self._here, self._known = here, Counter[Kind]()
+        self._here, self.known = here, Counter[Kind]()
         self._new: list[tuple[Variable, Any, Callable[[], Any]]] = []  # with a sharding, an owner
         patch("make_keras_variable", self._on_keras_variable)
 
@@ -29,7 +29,7 @@ class Variables:
         variable = call.arguments[0]
         with contextlib.suppress(TypeError):  # a type that NumPy does not know has no size here
             whole = self._whole(variable.path, maker_of_variable(), variable)
-            self._known[kind_of(variable)] += 1
+            self.known[kind_of(variable)] += 1
             self._new.append((whole, _sharding_of(variable), weakref.ref(variable)))
 
     def add_arrays(self, arrays: Iterable[tuple[Role, str, Any]]) -> None:
@@ -37,11 +37,11 @@ class Variables:
         seen = Counter[Kind]()
         for role, name, array in sorted(arrays, key=lambda each: each[0] != "weights"):
             seen[kind := kind_of(array)] += role != "inputs"
-            if role == "inputs" or seen[kind] > self._known[kind]:
+            if role == "inputs" or seen[kind] > self.known[kind]:
                 name = name or "(an argument of a step)"
                 whole = replace(self._whole(name, role, array), is_argument=True)
                 self._new.append((whole, array.sharding, lambda: None))
-        self._known |= seen
+        self.known |= seen
 
     def _whole(self, name: str, role: Role, array: Any) -> Variable:
         shape, dtype = kind_of(array)

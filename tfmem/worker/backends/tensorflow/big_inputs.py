@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tfmem.capture.scripts import BigInput
-from tfmem.units import MIB
 from tfmem.worker.error_boundary import Call
+from tfmem.worker.events import BIG_INPUT_BYTES
 from tfmem.worker.patches import patch
 from tfmem.worker.stack import caller_beyond_tensors, frames, module_of
 
-_LEAST_BYTES = 32 * MIB
 _MAKING_WEIGHTS = ("variable", "initializer", "saving", "modeling_tf", "checkpoint", "backend")
 
 
@@ -23,7 +22,7 @@ class BigInputs:
 
     def _on_conversion(self, call: Call) -> Any:
         value, context = call.get(0, "value"), call.get(1, "ctx")
-        is_big = isinstance(value, np.ndarray) and value.nbytes >= _LEAST_BYTES
+        is_big = isinstance(value, np.ndarray) and value.nbytes >= BIG_INPUT_BYTES
         if is_big and "CPU" not in context.device_name and len(self._copies) < 100:
             modules = [module_of(frame) for frame in frames(sys._getframe())]
             modules = [name for name in modules if not name.startswith("tfmem.")]
