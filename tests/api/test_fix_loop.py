@@ -222,7 +222,7 @@ def test_a_keras_3_model_is_measured_as_it_was_compiled(tmp_path):
     [
         (["--device=cpu"], "only on a simulated card"),
         (["--model=albert-base-v2"], "--model is for a model"),
-        (["--remedies", "--card=t4,l4"], "one card"),
+        (["--remedies", "--card=t4,l4"], "one set of cards"),
         (["--batch_size=0"], "batch_size must"),
     ],
 )

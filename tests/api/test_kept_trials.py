@@ -28,7 +28,7 @@ def test_a_plan_is_repeated_from_its_trials_until_an_input_changes(tmp_path):
         return json_of(finished)["plans"][0], finished.stderr
 
     (first, said), (again, said_again) = plan(), plan()
-    assert "train.py --batch_size=3 on t4: fits\n" in said
+    assert "train.py --batch_size=3 on a simulated t4: fits\n" in said
     assert "trying" not in said_again
     assert again == first | {"cached": True}
     (tmp_path / "width.txt").write_text(str(2**21))

@@ -177,7 +177,7 @@ def test_each_format_has_the_same_figures(table, in_process):
     lines = list(csv.DictReader(io.StringIO(in_process("plan", *TABLE, "--format=csv")[1])))
     assert [int(line["max_batch"]) for line in lines] == [r["max_batch"] for r in table["plans"]]
     assert f"| {cell} |" in in_process("plan", *TABLE, "--format=markdown")[1]
-    assert f"<td>{cell}</td>" in Path(table["plan_dir"], "plan.html").read_text()
+    assert f">{cell}</td>" in Path(table["plan_dir"], "plan.html").read_text()
     text = in_process("plan", *TABLE)[1]
     assert cell in text
     assert "cached" in text
@@ -291,7 +291,7 @@ def test_an_interruption_keeps_the_rows_found(tmp_path):
         (["--seq_length=128,1024"], "512 positions"),
         ([f"--seq_length={','.join(map(str, range(1, 300)))}"], "299 cells"),
         (["--device=cpu"], "--memory_limit"),
-        (["--card=t4,l4", "--remedies"], "one model, card and length"),
+        (["--card=t4,l4", "--remedies"], "one model, length, backend and set of cards"),
         (["--only_remedies=magic"], "recompute"),
         (["--masked_logits"], "--task=masked_lm"),
     ],

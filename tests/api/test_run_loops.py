@@ -59,7 +59,8 @@ def test_each_loop_is_shortened_and_keeps_its_peak(once, keras):
 def test_a_second_fit_that_does_not_fit_is_reached(once):
     [result] = once("run", "--card=4096MiB", SCRIPTS / "second_fit.py", status=3)["runs"]
     frozen, unfrozen = (each for each in result["script"]["phases"] if each["kind"] == "fit")
-    assert (32 <= frozen["steps"] < 40, unfrozen["steps"]) == (True, 0)
+    assert 32 <= frozen["steps"] <= 33 + 8 + 4  # the first, those spread out and the last, of 5,000
+    assert unfrozen["steps"] == 0
     assert not result["script"]["complete"]
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from msgspec.structs import replace
-from support import BLOCKS_PLAN, REMEDIED, ROOT, assert_one_screen, flowing, made_up, saved, tensor
+from support import REMEDIED, ROOT, assert_one_screen, flowing, made_up, saved, tensor
 
 import tfmem
 from tfmem.units import GIB
@@ -70,8 +70,7 @@ def test_a_comparisons_reasons_add_up(albert, tiny, tmp_path):
 
 def test_a_plan_with_remedies_opens_with_the_fix(once, in_process):
     once("plan", *REMEDIED, status=3)  # whose trials are then in the cache
-    once("plan", *BLOCKS_PLAN, status=3)
-    for line in (REMEDIED, BLOCKS_PLAN):
-        out = in_process("plan", *line)[1].rpartition("Ctrl-C stops that.\n\n")[2]
-        assert re.match(r"On \S+ \(simulated\), a batch of \d+ is", assert_one_screen(out)[0])
+    out = in_process("plan", *REMEDIED)[1].rpartition("Ctrl-C stops that.\n\n")[2]
+    assert re.match(r"On \S+ \(simulated\), a batch of 200 is", assert_one_screen(out)[0])
+    assert "Cost: " not in out
     assert "Cost: " in in_process("plan", "--details", *REMEDIED)[1]

@@ -109,7 +109,7 @@ def test_an_error_in_the_command_itself(in_process, monkeypatch, tiny, tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.delattr("tfmem.render.wording.setup")
     status, _, error = in_process("report", tiny["capture_dir"])
-    assert "memory_report.py" in assert_tfmems_problem(status, error, "AttributeError")
+    assert "answer.py" in assert_tfmems_problem(status, error, "AttributeError")
 
 
 def test_a_profiler_that_records_nothing(after_import):
