@@ -24,6 +24,8 @@ from support import (
     tfmem_command,
 )
 
+from tfmem.analysis.autotuning import Scratch
+from tfmem.analysis.verdict import Evidence, judge
 from tfmem.capture.verdicts import Verdict
 from tfmem.planning.search import BatchSearch, fit_line
 from tfmem.planning.subject import OUT_OF_MEMORY, WITHIN, Trial
@@ -70,6 +72,18 @@ def test_a_need_that_grows_with_the_square_is_found_in_few_trials(limit):
     search = BatchSearch(run=run, fixed=fixed, room=room, most=131_072, within=0.01)
     assert limit / 1.01 <= search.find(1024) <= limit
     assert sum(not trial.holds for trial in search.tried.values()) <= 8  # each costs a process
+
+
+def test_a_convolving_batch_that_was_asked_about_does_not_borrow_a_larger_ones_verdict():
+    """A smaller batch leaves XLA room to try hungrier algorithms."""
+    in_doubt = judge(Evidence(room=GIB, scratch=Scratch(most_needed=2 * GIB), is_simulated=True))
+
+    def run(batch):
+        return Trial(in_doubt if batch == 8 else Verdict("fits"), [batch * MIB], convolves=True)
+
+    search = BatchSearch(run=run, room=GIB, most=64)
+    assert search.verdict_at(64) == Verdict("fits")
+    assert search.verdict_at(8, is_asked=True).has("xla_scratch")
 
 
 def test_the_line_leaves_out_batches_whose_peak_is_the_gradients():

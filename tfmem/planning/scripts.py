@@ -75,7 +75,9 @@ class ScriptSubject:
                 search.try_batches(goal)
         row = self._row(search, asked, is_rough=rival is not None)
         if goal and not rival:
-            row.at_batch = AtBatch(goal, search.verdict_at(goal), search.need_at(goal))
+            row.at_batch = AtBatch(
+                goal, search.verdict_at(goal, is_asked=True), search.need_at(goal)
+            )
         if self._varied and (unvaried := self._varied.unvaried()):
             kept = f"The batch of {unvaried[0]} stayed as the script has it."
             row.reason = f"{row.reason} {kept}" if row.reason else kept

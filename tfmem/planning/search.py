@@ -185,14 +185,18 @@ class BatchSearch:
             self._examined[batch] = trial
         return self._examined[batch]
 
-    def verdict_at(self, batch: int) -> Verdict:
-        """That of a larger batch stands, unless it is in doubt for being near the limit."""
+    def verdict_at(self, batch: int, is_asked: bool = False) -> Verdict:
+        """That of a larger batch stands, unless it is in doubt for being near the limit.
+
+        A batch that the user asked about is run if it convolves, as XLA may try more beside it.
+        """
         batch = min(batch, self.most)
         if batch >= self.fails:
             failed = self.errors.get(self.fails) or self.tried.get(self.fails)
             return (failed if failed and failed.verdict.does_not_fit else OUT_OF_MEMORY).verdict
-        known = (self._examined[each].verdict for each in sorted(self._examined) if each >= batch)
-        verdict = next(known, None)
+        known = (self._examined[each] for each in sorted(self._examined) if each >= batch)
+        larger = next(known, None)
+        verdict = larger.verdict if larger and not (is_asked and larger.convolves) else None
         if verdict and not (verdict.does_not_fit or verdict.has(*_NEAR_THE_LIMIT)):
             return verdict
         return self.examined(batch).verdict
@@ -220,7 +224,7 @@ class BatchSearch:
             # A smaller batch can be in doubt where a larger is not, as it leaves room to try more.
             row.recommended_batch = self._sure_batch(row.recommended_batch)[0] or row.sure_batch
         if not is_rough:
-            row.asked_verdict = self.verdict_at(asked or 1)
+            row.asked_verdict = self.verdict_at(asked or 1, is_asked=bool(asked))
 
     def _sure_batch(self, batch: int) -> tuple[int | None, str | None]:
         """One up to this that fits whichever algorithms XLA picks, or why that is unknown."""
