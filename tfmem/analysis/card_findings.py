@@ -11,6 +11,7 @@ from tfmem.units import MIB, format_size
 
 _MOST_NAMED = 3
 _MUCH_MORE = 1.25  # times the next fullest card
+_LEAST_OF_THE_POOL = 0.01  # as Keras holds each weight whole on the first card for a moment
 
 
 def replicas(capture: Capture) -> Iterator[Finding]:
@@ -61,7 +62,8 @@ def _left_whole(capture: Capture) -> Iterator[Finding]:
 def _fuller_card(capture: Capture) -> Iterator[Finding]:
     *_, other, device = sorted(groups.telling_devices(capture), key=lambda each: each.peak_bytes)
     more = device.peak_bytes - other.peak_bytes
-    if device.peak_bytes > other.peak_bytes * _MUCH_MORE and more > LEAST_AT_STAKE:
+    least = max(LEAST_AT_STAKE, (capture.devices[0].limit_bytes or 0) * _LEAST_OF_THE_POOL)
+    if device.peak_bytes > other.peak_bytes * _MUCH_MORE and more > least:
         alike = {(each.op, each.shape) for each in other.tensors}
         own = [each for each in device.tensors if (each.op, each.shape) not in alike]
         cause = "An array is made on the first card unless it is given a place."
