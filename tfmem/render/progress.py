@@ -35,7 +35,8 @@ class _OnStderr(Progress):
 class _BesideScript(_OnStderr):
     def show(self, doing: str) -> None:
         with contextlib.suppress(OSError):  # the script may outlast its terminal
-            print(f"[tfmem] {printable(doing)}", file=sys.stderr, flush=True)
+            # In one write, or under PYTHONUNBUFFERED the script's output could land within it.
+            print(f"[tfmem] {printable(doing)}\n", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -95,8 +95,13 @@ PARTS = [fit, evaluate, predict, on_batch, release, convolution]
 PARTS += [own_loop, own_function, counters] if ON_TENSORFLOW else []
 
 
+def say(line):
+    """In one write, as tfmem's progress goes to the same stream."""
+    print(f"{line}\n", end="", flush=True)
+
+
 def run(part):
-    print("RESULT", part.__name__, part(), flush=True)
+    say(f"RESULT {part.__name__} {part()}")
 
 
 def each_hook_in_turn(injector):
@@ -108,7 +113,7 @@ def each_hook_in_turn(injector):
         for label in injector.reached:
             seconds.setdefault(label, {})[part] = time.monotonic() - began
     for injector.chosen, parts in seconds.items():
-        print("INJECTED", injector.chosen)
+        say(f"INJECTED {injector.chosen}")
         for injector.when in ("before", "after"):
             run(min(parts, key=parts.get))
             injector.turn_on_again(injector.chosen)
@@ -118,6 +123,6 @@ def each_hook_in_turn(injector):
 for each in PARTS:
     run(each)
 if injector := sys.modules.get("injector"):
-    print(*(f"REACHED {label}" for label in injector.reached), sep="\n")
+    say("\n".join(f"REACHED {label}" for label in injector.reached))
     if "in_turn" in sys.argv:
         each_hook_in_turn(injector)
