@@ -18,6 +18,8 @@ MORE = [
     *(("tensorflow", group, [CPU]) for group in GROUPS if group != "models"),
     *(("tf_keras", group, [SIMULATED, CPU]) for group in ("callbacks", "models")),
     *(("tf_keras", group, [CPU]) for group in ("inputs", "options")),
+    ("tf_keras", "inputs", [SIMULATED]),
+    ("jax", "inputs", [SIMULATED]),
 ]
 
 
@@ -30,8 +32,8 @@ def endings(output):
     [
         ("tensorflow", "models", [SIMULATED, CPU]),
         *(("tensorflow", group, [SIMULATED]) for group in GROUPS if group != "models"),
-        *(("jax", group, [SIMULATED]) for group in GROUPS),
-        *(("tf_keras", group, [SIMULATED]) for group in ("inputs", "options")),
+        *(("jax", group, [SIMULATED]) for group in GROUPS if group != "inputs"),
+        ("tf_keras", "options", [SIMULATED]),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(each[2:] for each in value),
