@@ -70,10 +70,8 @@ class ScriptTrials:
             job, source=script, unbounded=unbounded, quiet=True, is_trial=True, kind="simulated"
         )
         flags, name = " ".join(script.changes.flags) or "as it is", Path(job.workload.model).name
-        what, key = (
-            f"{name} {flags} on a simulated {job.target.simulated_card.name}",
-            msgpack.encode(job),
-        )
+        what = f"{name} {flags} on a simulated {job.target.simulated_card.name}"
+        key = msgpack.encode(job)
         if key not in self._known:
             kept = self._kept.find(job) if self._uses_kept else None
             self._known[key] = kept or self._run_in_turn(job, what)

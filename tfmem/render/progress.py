@@ -13,30 +13,33 @@ from tfmem.launch.progress import Progress
 from tfmem.text import printable
 
 
+def _write_line(line: str) -> None:
+    """A line and its end are one write, as other threads and a script share the stream."""
+    print(f"{line}\n", end="", file=sys.stderr, flush=True)
+
+
 class _OnStderr(Progress):
     def __init__(self, status: Status | None) -> None:
         self._status = status
         self._noted: set[str] = set()
 
     def show(self, doing: str) -> None:
-        """A line and its end are one write, as several threads may print."""
         line = printable(f"{self.subject}: {doing}" if self.subject else doing)
         if self._status:
             self._status.update(Text(line))
         else:
-            print(f"{line}\n", end="", file=sys.stderr, flush=True)
+            _write_line(line)
 
     def note(self, message: str) -> None:
         if message not in self._noted:
             self._noted.add(message)
-            print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)
+            _write_line(printable(message))
 
 
 class _BesideScript(_OnStderr):
     def show(self, doing: str) -> None:
         with contextlib.suppress(OSError):  # the script may outlast its terminal
-            # In one write, or under PYTHONUNBUFFERED the script's output could land within it.
-            print(f"[tfmem] {printable(doing)}\n", end="", file=sys.stderr, flush=True)
+            _write_line(f"[tfmem] {printable(doing)}")
 
 
 @contextmanager
