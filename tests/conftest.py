@@ -102,6 +102,12 @@ def companions():
     return _variables_for("companions", "grain")
 
 
+@pytest.fixture
+def with_flax(with_jax, companions):
+    paths = (each.get("PYTHONPATH") for each in (with_jax, companions))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 @pytest.fixture(scope="session")
 def tables():
     return _variables_for("tables", "pandas")

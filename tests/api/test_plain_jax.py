@@ -1,7 +1,7 @@
 """Loops of jitted calls have steps, state, leaks and doubts, as those of Keras do."""
 
 import pytest
-from support import asked_for, cards_of, finding_ids, json_of
+from support import asked_for, cards_of, finding_ids, json_of, requested_peak
 
 from tfmem.units import MIB
 
@@ -91,3 +91,68 @@ def test_sizes_that_rest_on_uncomputed_values_are_named_and_printing_is_not(on_j
     assert reason["id"] == "uncomputed_values"
     assert [f"line {n} " in reason["text"] for n in (3, 4, 5, 6)] == [False, True, True, True]
     assert "retracing" in finding_ids(run)
+
+
+COUNTING = """\
+import functools, jax, jax.numpy as jnp, optax
+from flax import nnx
+from flax.training.train_state import TrainState
+state = TrainState.create(apply_fn=None, params=[jnp.ones((9, 9))], tx=optax.adam(0.1))
+model = nnx.Linear(9, 9, rngs=nnx.Rngs(0))
+optimizer, own = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), jnp.array(5)
+@jax.jit
+def step(state):
+    return state.apply_gradients(grads=jax.grad(lambda w: w[0].sum())(state.params))
+@nnx.jit
+def other_step(model, optimizer):
+    optimizer.update(model, nnx.grad(lambda model: model(jnp.ones(9)).sum())(model))
+for n in range(int(__import__("sys").argv[1])):
+    state, own = step(state), own + 2
+    other_step(model, optimizer)
+    if state.step % 100 == 99:
+        jnp.ones((int(optimizer.step[...]) // 100 + 1, 2**20)).block_until_ready()
+print("COUNTS", int(state.step), int(state.opt_state[0].count), int(optimizer.step[...]), int(own))
+"""
+
+
+def test_counts_are_computed_and_a_shortened_loop_agrees_with_the_whole_one(run_source, with_flax):
+    line = ("--json", "--card=t4", "train.py", "1000")
+    whole, short = (run_source(COUNTING, *f, *line, env=with_flax) for f in (["--steps=9999"], []))
+    for finished in (whole, short):
+        assert "COUNTS 1000 1000 1000 2005" in finished.stderr
+        [run] = json_of(finished)["runs"]
+        assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
+        assert requested_peak(run) == pytest.approx(40 * MIB, rel=0.01)
+    assert run["script"]["steps"] < 1000
+
+
+@pytest.mark.parametrize(
+    ("loss", "said"),
+    [
+        ("jax.checkpoint(layers)(weights, x)", "wraps the whole model"),
+        ("jax.checkpoint(layers)(weights[4:], jax.checkpoint(layers)(weights[:4], x))", None),
+    ],
+)
+def test_a_checkpoint_that_saves_nothing_is_named(on_jax, loss, said):
+    source = f"""\
+        import functools, jax, jax.numpy as jnp
+        def layers(weights, x):
+            return functools.reduce(lambda x, each: jnp.tanh(x @ each), weights, x)
+        step = jax.jit(jax.grad(lambda weights, x: {loss}.sum()))
+        step([jnp.ones((64, 64)) for _ in range(8)], jnp.ones((2**18, 64)))
+    """
+    found = [e["text"] for e in on_jax(source)["findings"] if e["id"] == "checkpoints_save_nothing"]
+    assert [said in text and "line 4" in text for text in found] == [True] * bool(said)
+
+
+def test_eager_calls_of_a_keras_model_are_steps_that_keep_every_output(on_jax):
+    source = """
+        import os; os.environ["KERAS_BACKEND"] = "jax"
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input([64]), *(keras.layers.Dense(64) for _ in range(16))])
+        for _ in range(10**6):
+            np.asarray(model(np.ones((2**17, 64), "float32")))
+    """
+    run = on_jax(source)
+    [finding] = (each for each in run["findings"] if each["id"] == "eager_inference")
+    assert (run["verdict"], "model.predict_on_batch" in finding["text"]) == ("fits", True)

@@ -48,12 +48,6 @@ def on_cards(run_source, with_jax):
     return run
 
 
-@pytest.fixture
-def with_flax(with_jax, companions):
-    paths = (each.get("PYTHONPATH") for each in (with_jax, companions))
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
 def test_each_collective_runs_and_its_buffers_are_named(once, with_jax):
     [run] = once("run", "--card=l4", "--gpus=4", SCRIPTS / "collectives.py", env=with_jax)["runs"]
     assert (run["verdict"], len(run["devices"])) == ("fits", 4)
@@ -81,6 +75,15 @@ def test_a_plans_code_gives_its_figures_and_each_card_has_its_shards(
         assert "uneven_cards" not in finding_ids(run)
     promised, got = (max(each.requested_bytes for each in cards_of(r)) for r in (built, pasted))
     assert got == pytest.approx(promised, rel=0.05)
+
+
+@pytest.mark.slow
+def test_fused_attention_is_sharded_by_sample_under_fsdp(once, with_jax, hub):
+    env = {"PYTHONPATH": os.pathsep.join(e.get("PYTHONPATH", "") for e in (with_jax, hub))}
+    model = ("--model=Llama-3.1-8B", "--config_overrides=num_hidden_layers=2", "--backend=jax")
+    flags = ("--precision=bfloat16", "--card=a100-40gb", "--gpus=2", "--sharding=fsdp")
+    [run] = once("diagnose", *model, *flags, "--batch_size=2", env=env)["runs"]
+    assert run["verdict"] == "fits"
 
 
 def test_a_kernel_that_was_left_out_of_the_layout_is_named(on_cards):

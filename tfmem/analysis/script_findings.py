@@ -91,10 +91,12 @@ def eager_inference(capture: Capture) -> Iterator[Finding]:
     piles_up = _script(capture).growth or any(e.where == "device" for e in _script(capture).leaks)
     size = (sum(sizes) if piles_up else groups.total(kept)) - 3 * max(sizes)
     if size > max(device.peak_bytes / 4, LEAST_AT_STAKE):
+        call = "`model.predict_on_batch(x)`"
+        call = "`tf.function(model)`, made once" if capture.backend == "tensorflow" else call
         text = (
             f"Called eagerly at {phase.where}, the model keeps every layer's output until it "
             f"returns: about {format_size(size)} that it has no more use for. Call "
-            "`tf.function(model)`, made once, which frees each as soon as it can."
+            f"{call}, which frees each as soon as it can."
         )
         yield Finding("eager_inference", text, size)
 

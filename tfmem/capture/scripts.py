@@ -128,7 +128,7 @@ class Release(Struct, frozen=True):
 
 
 class Checkpoints(Struct, frozen=True):
-    """Of a step that uses tf.recompute_grad."""
+    """Of a step that uses gradient checkpointing."""
 
     where: str
     segments: int

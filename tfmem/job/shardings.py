@@ -12,17 +12,23 @@ class Sharded(D.ModelParallel):
         even = [n for n, size in enumerate(shape) if size % {cards} == 0]
         if len(shape) > 1 and even:
             {choice}
-        return D.TensorLayout(axes, self.device_mesh)
+        return D.TensorLayout(axes, self.device_mesh){more}
 mesh = D.DeviceMesh({mesh}, ["batch", "model"], D.list_devices()[:{cards}])
 D.set_distribution(Sharded(layout_map=D.LayoutMap(mesh)))"""
 _BY_SIZE = 'axes[max(even, key=shape.__getitem__)] = "batch"'
 _BY_HEAD = """pick = min if len(shape) == 3 else max  # attention, by its heads
             axes[pick(even, key=shape.__getitem__)] = "model\""""
+# Left to itself XLA may cut these as their kernels are, which cuDNN's attention refuses.
+_BY_SAMPLE = """
+    def get_tensor_layout(self, path):
+        if path.endswith(("/query/output", "/key/output", "/value/output")):
+            return D.TensorLayout(["batch"], self.device_mesh)"""
 
 
 def setup_code(sharding: str, cards: int) -> str:
     """It goes before the model is built."""
     if sharding == "replicate":
         return _REPLICATE
-    choice, mesh = (_BY_SIZE, (cards, 1)) if sharding == "fsdp" else (_BY_HEAD, (1, cards))
-    return _SHARD.format(cards=cards, choice=choice, mesh=mesh)
+    if sharding == "fsdp":
+        return _SHARD.format(cards=cards, choice=_BY_SIZE, mesh=(cards, 1), more=_BY_SAMPLE)
+    return _SHARD.format(cards=cards, choice=_BY_HEAD, mesh=(1, cards), more="")

@@ -73,6 +73,9 @@ class Events(Protocol):
     def updated(self, optimizer: int) -> None:
         """The optimizer with this identity has been applied."""
 
+    def skipped_updates(self, optimizer: int) -> int:
+        """How many more times it would have been, in the iterations that were left out."""
+
     def step_failed(self, error: Exception) -> None: ...
     def found_new_work(self) -> None:
         """A variable was made or a program compiled, so what follows is worth tracing."""

@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -68,7 +69,7 @@ class Monitor:
         self._in_calls: list[tuple[PhaseReading, ScriptPhase]] = []
         self._sampled: ScriptPhase | None = None
         self._failed_step: str | None = None  # whose error the script may go on from
-        self._stops = 0
+        self._stops, self._updates = 0, Counter[int]()
         self._host_floor = 0  # what the process held when the profiler was last emptied
         self._told = 0.0  # when the user last heard of progress
         self._unraised_error = functools.cache(self._wait_for_the_device)
@@ -172,6 +173,11 @@ class Monitor:
     def updated(self, optimizer: int) -> None:
         if self.shortening:
             self.shortening.updates[optimizer] += 1
+            self._updates[optimizer] += 1
+
+    def skipped_updates(self, optimizer: int) -> int:
+        made = self._updates[optimizer]
+        return self.shortening.updates[optimizer] - made if self.shortening else 0
 
     @contextmanager
     def keras_call(self, kind: PhaseKind, model: Any, untraced: bool) -> Iterator[ScriptPhase]:

@@ -1,5 +1,6 @@
 """Telling a script's monitor what happens on JAX."""
 
+import functools
 import os
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ from tfmem.device.size_errors import outcome_of
 from tfmem.job.protocol import Job
 from tfmem.worker.backends.jax import data, values
 from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
+from tfmem.worker.backends.jax.counts import Counts
 from tfmem.worker.backends.jax.step_finder import StepFinder
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
@@ -20,7 +22,7 @@ from tfmem.worker.patches import patch
 class ScriptWatcher:
     sees_every_step, work_in_a_part = False, 20_000
     batches_of, hold_predictions = data.AdapterBatches, data.SkippedPredictions
-    sizes, number_of = staticmethod(data.sizes), staticmethod(values.number_of)
+    sizes = staticmethod(data.sizes)
 
     def __init__(self, events: Events, job: Job) -> None:
         self._events, self._simulated, self.backend = events, job.kind == "simulated", Backend()
@@ -29,10 +31,14 @@ class ScriptWatcher:
         patch("compile_jax", self._on_compile)
         patch("start_jax_profiler", self._on_own_profile)
         patch("stop_jax_profiler", self._on_own_profile_ended)
-        if self._simulated:
+        self._counts = Counts(events) if self._simulated else None
+        if self._counts:
             patch("add_to_variable", values.add_on_host)
             patch("set_variable", values.assign_from_host)
-            patch("read_array", values.read_in_python)
+            patch("read_array", functools.partial(values.read_in_python, self._counts))
+
+    def number_of(self, scalar: Any) -> float | None:
+        return values.number_of(self._counts, scalar)
 
     def work_done(self) -> int:
         return self.backend.allocations()

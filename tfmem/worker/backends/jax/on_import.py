@@ -1,5 +1,10 @@
 """The hooks that have to be there before JAX starts, and so before there is a monitor."""
 
+import functools
+from typing import Any
+
+import jax
+
 from tfmem.errors import TfmemError
 from tfmem.job.protocol import Job
 from tfmem.worker.backends.jax.step_finder import watch_jit
@@ -11,6 +16,16 @@ def prepare(job: Job) -> None:
     watch_jit()
     if job.kind == "simulated":
         patch("join_hosts", _refuse_other_hosts)
+        patch("run_jitted", functools.partial(_start_first, []))
+
+
+def _start_first(started: list[object], call: Call) -> Any:
+    """A script's first op would start JAX half way through, and so miss the hooks put on it."""
+    if started:
+        return call()
+    started.append(jax.devices())
+    call.function = jax._src.pjit._pjit_call_impl_python
+    return call()
 
 
 def _refuse_other_hosts(call: Call) -> None:

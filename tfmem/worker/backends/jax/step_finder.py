@@ -6,8 +6,10 @@ Python only for arguments that its C++ side has no record of, so no such record 
 
 import math
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +19,11 @@ from jax._src import core
 from tfmem.capture.scripts import BigInput, Undonated
 from tfmem.worker.backends.jax import state
 from tfmem.worker.backends.jax.backend import Backend
+from tfmem.worker.backends.jax.checkpoints import checkpoints_in
 from tfmem.worker.error_boundary import Call, hooked
 from tfmem.worker.events import BIG_INPUT_BYTES, SETUP, Events, often_traced
+from tfmem.worker.keras import layer_calls
+from tfmem.worker.keras.layer_calls import LayerCall
 from tfmem.worker.patches import patch
 from tfmem.worker.stack import caller_beyond_tensors, frames, is_users, module_of
 
@@ -93,7 +98,10 @@ class StepFinder:
         self.differentiated = Counter[state.Kind]()  # in the latest trace that took a derivative
         self.compilations = 0
         self._traces = Counter[tuple[str, object]]()
+        self._programs = weakref.WeakSet[Any]()  # that have been looked into
         patch("differentiate_jax", self._on_derivative)
+        patch("run_jitted", self._on_program)
+        layer_calls.listen(self._on_layer)
 
     @property
     def retraced(self) -> dict[str, int]:
@@ -104,9 +112,39 @@ class StepFinder:
         self.differentiated = Counter(map(state.kind_of, state.arrays_in(call.arguments[1:])))
         return result
 
+    def _on_program(self, call: Call) -> Any:
+        program, facts = call.options["jaxpr"], self._events.facts
+        if not self._is_idle() and program not in self._programs:
+            self._programs.add(program)
+            facts.checkpoints = checkpoints_in(program.jaxpr) or facts.checkpoints
+        return call()
+
+    def _on_layer(self, call: LayerCall) -> AbstractContextManager[None] | None:
+        is_eager = call.is_outermost and not call.is_symbolic and core.trace_state_clean()
+        is_model = hasattr(call.layer, "fit") and call.layer.built
+        return self._inferring(call) if is_eager and is_model and self._is_idle() else None
+
+    def _is_idle(self) -> bool:
+        return self._events.stretch == SETUP
+
+    @contextmanager
+    def _inferring(self, call: LayerCall) -> Iterator[None]:
+        events = self._events
+        events.given(call.inputs)
+        events.end_stretch(then="inference")
+        try:
+            yield
+        except Exception as error:
+            events.step_failed(error)
+            raise
+        finally:
+            events.phase.eager = True
+            events.end_stretch(then=SETUP)
+        events.stepped(training=False)
+
     def step(self, function: _Function, call: Call) -> Any:
         events, given = self._events, (*call.arguments, *call.options.values())
-        if events.stretch != SETUP:  # it is a part of a step of Keras's, or of another thread's
+        if not self._is_idle():  # it is a part of a step of Keras's, or of another thread's
             return call()
         known, before = function.arguments, (self.compilations, self.differentiated)
         events.given(known.data_in(given) if known else given)

@@ -1,4 +1,4 @@
-"""Values on JAX's simulated card. Only Keras's scalar variables are real, as counters."""
+"""Values on JAX's simulated card. Only counts and Keras's scalar variables are real."""
 
 import numbers
 import sys
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tfmem.worker import uncomputed
+from tfmem.worker.backends.jax.counts import Counts
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.stack import caller_beyond_tensors, is_framework
 
@@ -17,10 +18,12 @@ _SIZING = ("jax._src.numpy", "jax._src.core", "jax._src.lax")  # which read only
 _real = weakref.WeakValueDictionary[int, Any]()  # arrays that were put there from the host
 
 
-def number_of(scalar: Any) -> float | None:
+def number_of(counts: Counts | None, scalar: Any) -> float | None:
     array = getattr(scalar, "_value", None) if hasattr(scalar, "assign") else scalar
-    is_real = isinstance(array, np.ndarray | np.generic) or id(array) in _real
-    return np.asarray(array).item() if is_real else None
+    if isinstance(array, np.ndarray | np.generic) or id(array) in _real:
+        return np.asarray(array).item()  # type: ignore[no-any-return]
+    count = counts.of(array) if counts and isinstance(array, jax.Array) else None
+    return None if count is None else np.asarray(count).item()
 
 
 def add_on_host(call: Call) -> Any:
@@ -45,10 +48,12 @@ def assign_from_host(call: Call) -> Any:
     return call()
 
 
-def read_in_python(call: Call) -> Any:
+def read_in_python(counts: Counts, call: Call) -> Any:
     array, value = call.arguments[0], call()
     if id(array) in _real or all(each.platform == "cpu" for each in array.sharding.device_set):
         return value
+    if (count := counts.of(array)) is not None:
+        return np.asarray(count, value.dtype)
     caller, is_whole = caller_beyond_tensors(sys._getframe()), value.dtype.kind in "biu"
     if caller.module.startswith(_SIZING):
         uncomputed.note(f"{caller_beyond_tensors(sys._getframe(), users=True)} (a size)")
