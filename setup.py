@@ -20,7 +20,11 @@ def library(name: str) -> Extension:
         + (["-fno-builtin"] if name == "shield" else [])  # it declares the C library's calls anew
         + (["-Werror"] if STRICT else []),
         # TensorFlow exports stubs of the same names, to which the driver's calls must not bind.
-        extra_link_args=["-pthread", "-Wl,-Bsymbolic"],
+        extra_link_args=[
+            "-pthread",
+            "-Wl,-Bsymbolic",
+            "-Wl,--enable-new-dtags,-rpath,$ORIGIN/pytorch",
+        ],
         libraries=["dl"],
         py_limited_api=True,
         optional=not STRICT,  # without a compiler the install succeeds, and tfmem uses the CPU

@@ -21,12 +21,17 @@ _FLAGS = (
     {"steps": (int, None, "Stop after this many training steps, and shorten no loop.")}
     | {
         "batch_size": (int, None, "The size for {batch} in its arguments, or else for its data."),
-        "mixed_precision": (bool, False, "A remedy: the mixed_float16 policy."),
+        "mixed_precision": (
+            bool,
+            False,
+            "A remedy: the mixed_float16 policy, or PyTorch's autocast.",
+        ),
         "xla": (bool, None, "A remedy: compile its steps with XLA, or with --noxla do not."),
-        "backend": (str, None, "tensorflow or jax, in place of the script's own choice."),
+        "backend": (str, None, "Keras's (tensorflow, jax or torch), in place of the script's own."),
         "recompute": flags.WORKLOAD["recompute"],
         "gradient_accumulation": flags.WORKLOAD["gradient_accumulation"],
         "lighter_optimizer": flags.WORKLOAD["lighter_optimizer"],
+        "expandable_segments": flags.WORKLOAD["expandable_segments"],
     }
     | flags.TARGET
     | flags.RUNNING

@@ -189,7 +189,7 @@ def test_the_planned_batch_fits_and_five_percent_more_does_not(once, with_jax):
 
 def test_a_scripts_plan_measures_its_remedies_on_jax(once, with_jax):
     flags = ("--backend=jax", "--batch_size=700", "--only_remedies=mixed_precision")
-    plan = once("plan", SMALL, *flags, *BLOCKS, env=with_jax)
+    plan = once("plan", SMALL, *flags, *BLOCKS, status=3, env=with_jax)
     [row], [remedy] = plan["plans"], plan["remedies"]
     assert row["max_batch"] < 700 <= remedy["max_batch"]
 

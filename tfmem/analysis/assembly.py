@@ -1,20 +1,33 @@
-"""Making a capture: from a worker's answer with its trace and log, or from a trace alone."""
+"""Making a capture: from a worker's answer with its trace and log."""
 
-import re
+import bisect
+import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 
 import msgspec
 
 from tfmem.analysis.attribution import Attribution, Context, attribute
-from tfmem.analysis.autotuning import simulated_range, without_trials
+from tfmem.analysis.autotuning import range_on_torch, simulated_range, without_trials
 from tfmem.analysis.generation import kinds_of_tensor
-from tfmem.capture.layout import LOG_FILE, NOTES_FILE, PROFILE_FOLDER
-from tfmem.capture.records import NOT_TRACED, Capture, Device, PeakRange, Phase, Tensor
+from tfmem.analysis.torch_attribution import attribute_history
+from tfmem.capture.layout import LOG_FILE, NOTES_FILE, PROFILE_FOLDER, SNAPSHOT_FILE
+from tfmem.capture.records import (
+    NOT_TRACED,
+    Capture,
+    Device,
+    Failure,
+    Outcome,
+    PeakRange,
+    Phase,
+    Tensor,
+)
 from tfmem.errors import BugError, UsageError
 from tfmem.files import write_whole
 from tfmem.job.protocol import Measurement, Notes
+from tfmem.logs.incidents import Scan
 from tfmem.traces.allocator_log import count_refusals, first_failure, pool_regions, scan_log
+from tfmem.traces.torch_snapshot import CardHistory, find_snapshots, read_snapshots
 from tfmem.traces.xplane import Event, Trace, find_traces, read_trace
 
 _CPU_ALLOCATOR = "bfc_cpu_allocator_for_gpu"
@@ -28,15 +41,10 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
     """Saves a worker's notes in the folder that has its trace and log, and analyses all three."""
     write_whole(folder / NOTES_FILE, msgspec.json.encode(notes))
     job, measured, kind = notes.job, notes.measured, notes.job.kind
-    trace, log, failure = _own_trace(measured, folder), scan_log(folder / LOG_FILE), None
-    outcome, script = measured.outcome, measured.script
-    if script and outcome != "out_of_memory" and (refusals := count_refusals(log)):
-        script.failed_allocations = refusals  # it caught them, or never waited for their results
-        outcome, failure = "out_of_memory", first_failure(log, _CAUGHT_IN, "")
-    elif measured.error is not None:
-        phase = measured.failed_in or measured.phases[-1].name
-        failure = first_failure(log, _SHOWN_AS.get(phase, phase), measured.error)
-    regions = pool_regions(log)
+    on_torch, log = measured.backend == "torch", scan_log(folder / LOG_FILE)
+    histories = _own_histories(folder) if on_torch else {}
+    trace, regions = Trace() if on_torch else _own_trace(measured, folder), pool_regions(log)
+    outcome, failure = _ending(notes, log)
     devices = []
     for index, reading in enumerate(measured.devices):
         allocator = _CPU_ALLOCATOR if kind == "cpu" else f"GPU_{index}_bfc"
@@ -50,16 +58,13 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             origins=measured.origins,
             kinds=kinds_of_tensor(job.workload, measured.model),
         )
-        trials = _take_trials_out(trace, allocator) if kind == "gpu" else None
-        events = trace.events[allocator]
-        readable = any(event.live and event.bytes and event.address for event in events)
-        traceable = not (kind == "gpu" and measured.script and measured.script.allocator)
-        used = measured.phases[-1].peak_bytes[index] > _TENSORFLOWS_OWN_BYTES
-        if used and traceable and not readable:
-            raise BugError(f"TensorFlow's trace has no events of {allocator} that it can read")
-        found = attribute(trace, allocator, context) if readable else None
+        trials = take_trials_out(trace, allocator) if kind == "gpu" else None
+        history = histories.get(0 if index < reading.ranks else index)
+        events, found = _attributed(notes, index, history or (trace, allocator), context)
         _raise_script_phases(measured, found, events)
         fields = msgspec.structs.asdict(reading)
+        del fields["refusals"], fields["refused"]
+        fields["pinned_pool_bytes"] = max(history.held, default=None) if history else None
         if kind == "simulated":
             fields["name"] = job.target.simulated_card.name
         if found and trials and trials >= reading.peak_bytes:
@@ -73,9 +78,11 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             layer_classes=measured.origins.keras_3_classes,
             steady_peak_bytes=_steady_peak(measured, found, events),
         )
-        device = _with_attribution(device, found)
+        device = with_attribution(device, found)
         if outcome == "ok" and kind != "cpu":
-            if kind == "simulated":
+            if kind == "simulated" and on_torch:
+                spread = range_on_torch(device, measured.engines)
+            elif kind == "simulated":
                 ordered = measured.step_compiled or job.workload.mode == "load"
                 spread = simulated_range(device, measured.engines, trace.programs, events, ordered)
             else:
@@ -97,7 +104,7 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
         script=measured.script,
         model=measured.model,
         memory_policy=None if kind == "cpu" else measured.memory_policy,
-        grows_by_default=job.target.grows_by_default and measured.backend == "tensorflow",
+        grows_by_default=on_torch or (job.target.grows_by_default and measured.backend != "jax"),
         memory_limit_bytes=measured.memory_limit_bytes,
         compiled=measured.compiled,
         step_compiled=measured.step_compiled and job.workload.mode != "load",
@@ -114,7 +121,65 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
     )
 
 
-def _take_trials_out(trace: Trace, allocator: str) -> int | None:
+def count_failures(notes: Notes, log: Scan) -> int:
+    """The allocations that were refused. On a real card, cuDNN's trials on PyTorch catch some."""
+    told = sum(each.refusals for each in notes.measured.devices)
+    return count_refusals(log) + (told if notes.job.kind == "simulated" else 0)
+
+
+def _ending(notes: Notes, log: Scan) -> tuple[Outcome, Failure | None]:
+    measured = notes.measured
+    outcome, script = measured.outcome, measured.script
+    if script and outcome != "out_of_memory" and (refusals := count_failures(notes, log)):
+        script.failed_allocations = refusals  # it caught them, or never waited for their results
+        outcome, failure = "out_of_memory", first_failure(log, _CAUGHT_IN, "")
+    elif measured.error is not None:
+        phase = measured.failed_in or _last_phase(measured)
+        failure = first_failure(log, _SHOWN_AS.get(phase, phase), measured.error)
+    else:
+        return outcome, None
+    for refused in [each.refused for each in measured.devices if each.refused][:1]:
+        failure = msgspec.structs.replace(failure, **msgspec.structs.asdict(refused))
+    return outcome, failure
+
+
+def _last_phase(measured: Measurement) -> str:
+    """On PyTorch, a step's stretch is ended as its error passes, and so is not the last."""
+    steps = [each.name for each in measured.phases[-2:] if each.name in _STEPS]
+    return (steps if measured.backend == "torch" and steps else [measured.phases[-1].name])[-1]
+
+
+def _attributed(
+    notes: Notes, index: int, source: CardHistory | tuple[Trace, str], context: Context
+) -> tuple[list[Event], Attribution | None]:
+    measured = notes.measured
+    if isinstance(source, CardHistory):
+        return attribute_history(source, context) if source.live else ([], None)
+    trace, allocator = source
+    events = trace.events[allocator]
+    readable = any(event.live and event.bytes and event.address for event in events)
+    traceable = not (notes.job.kind == "gpu" and measured.script and measured.script.allocator)
+    used = measured.phases[-1].peak_bytes[index] > _TENSORFLOWS_OWN_BYTES
+    if used and traceable and not readable:
+        raise BugError(f"TensorFlow's trace has no events of {allocator} that it can read")
+    return events, attribute(trace, allocator, context) if readable else None
+
+
+def _own_histories(folder: Path) -> dict[int, CardHistory]:
+    """Reads PyTorch's, and keeps only the part that has the peak, for its memory viewer."""
+    parts = find_snapshots(folder / PROFILE_FOLDER)
+    try:
+        histories = read_snapshots(*parts)
+    except UsageError as error:
+        raise BugError(f"it cannot read PyTorch's history: {error}") from None
+    for fullest in sorted(histories.values(), key=lambda each: max(each.live, default=0))[-1:]:
+        peak = fullest.live.index(max(fullest.live)) if fullest.live else -1
+        shutil.copyfile(parts[bisect.bisect(fullest.part_ends, peak)], folder / SNAPSHOT_FILE)
+    shutil.rmtree(folder / PROFILE_FOLDER, ignore_errors=True)  # which is of no use to TensorBoard
+    return histories
+
+
+def take_trials_out(trace: Trace, allocator: str) -> int | None:
     trace.events[allocator], peak = without_trials(trace.events[allocator])
     return peak
 
@@ -182,7 +247,7 @@ def _phases(
     return list(phases.values())
 
 
-def _with_attribution(device: Device, found: Attribution | None) -> Device:
+def with_attribution(device: Device, found: Attribution | None) -> Device:
     tensors = found.tensors if found else []
     # TensorFlow's own count of the peak stands, should the trace have missed any of it.
     missed = device.peak_bytes - sum(tensor.bytes for tensor in tensors)
@@ -202,45 +267,4 @@ def _with_attribution(device: Device, found: Attribution | None) -> Device:
         timeline=found.timeline,
         swaps_to_host=found.swaps_to_host,
         most_held=found.most_held,
-    )
-
-
-def capture_of_traces(title: str, paths: list[Path]) -> Capture:
-    """One profiler session that tfmem did not record: a file for each host."""
-    traces = [read_trace(path) for path in paths]
-    devices = []
-    for trace in traces:
-        cards = [name for name in trace.events if re.match(r"GPU_\d+_", name)]
-        for allocator in sorted(cards or trace.events, key=lambda name: (len(name), name)):
-            trials = _take_trials_out(trace, allocator) if cards else None
-            found = attribute(trace, allocator, Context())
-            lifetime = trace.lifetime_peaks.get(allocator)
-            high = max(found.peak.live, trials or 0, lifetime or 0)
-            label = f"GPU:{allocator.split('_')[1]}" if cards else allocator
-            device = Device(
-                kind="gpu" if cards else "cpu",
-                name=f"{label} of {trace.host}" if len(traces) > 1 else label,
-                label=label,
-                peak_bytes=found.peak.live,
-                peak_range=PeakRange(low=found.peak.live, high=high, trials=trials)
-                if cards
-                else None,
-                lifetime_peak_bytes=lifetime,
-            )
-            devices.append(_with_attribution(device, found))
-    if not devices:
-        raise UsageError(f"{title} has no memory events. {_why_no_events(traces)}")
-    return Capture(title=title, devices=devices)
-
-
-def _why_no_events(traces: list[Trace]) -> str:
-    if not any(trace.other_events for trace in traces):
-        return (
-            "It has no other events either: no op ran while the profiler was on, or "
-            "host_tracer_level was 0. Profile a few steps with the default options."
-        )
-    return (
-        "Likely reasons: it ran on the CPU without TF_CPU_ALLOCATOR_USE_BFC=true; "
-        "TF_GPU_ALLOCATOR=cuda_malloc_async was set; host_tracer_level was below 2; or "
-        "TensorFlow was older than 2.2. Put that right and profile again."
     )

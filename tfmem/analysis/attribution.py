@@ -85,7 +85,7 @@ def attribute(trace: Trace, allocator: str, context: Context) -> Attribution:
     made = [chunk for chunk in lifetimes.chunks if chunk.phase == "generation"]
     held = {kind: describer.most_held(made, test) for kind, test in context.kinds.items()}
     stretches = lifetimes.phase_events
-    return Attribution(events[peak], _merged(tensors), timeline, stretches, swaps, held)
+    return Attribution(events[peak], merged(tensors), timeline, stretches, swaps, held)
 
 
 def _unplace(chunks: list[Chunk]) -> None:
@@ -238,7 +238,7 @@ def _remainder(category: Category, name: str, size: int, requested: int) -> Tens
     return Tensor(category=category, op=name, bytes=size, requested_bytes=requested)
 
 
-def _merged(tensors: Iterable[Tensor]) -> list[Tensor]:
+def merged(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors, largest first, with tensors that are alike in every way counted as one entry."""
     largest = _summed(tensors)
     rest = (

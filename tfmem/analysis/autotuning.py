@@ -23,10 +23,11 @@ _MOST_TIMES_THE_PEAK, _MOST_TIMES_A_RESULT = 2.4, 15
 
 
 class Scratch(NamedTuple):
-    """What must fit if the hungriest of XLA's algorithms win."""
+    """What must fit if the hungriest of XLA's algorithms win, or on PyTorch with its gaps."""
 
     most_needed: int
     is_assumed: bool = False
+    margin: int = 0  # on PyTorch, what a larger context than the assumed one could take of the pool
 
 
 def assumed_scratch(peak: int, largest_convolution: int | None) -> Scratch:
@@ -40,7 +41,7 @@ def scratch_of(capture: Capture, device: Device) -> Scratch | None:
     if device.kind != "simulated" or capture.outcome != "ok":
         return None
     if spread and spread.most_needed is not None:
-        return Scratch(spread.most_needed)
+        return Scratch(spread.most_needed, margin=device.context_margin)
     # The first release gave no range, and said only that a convolution had run.
     if spread or (capture.workspace_assumed and capture.step_compiled):
         return assumed_scratch(device.peak_bytes, spread.largest_convolution if spread else None)
@@ -75,6 +76,23 @@ def simulated_range(
         why_unknown=None if is_known else engines.why_unknown,
         cudnn_version=engines.cudnn_version if own else None,
         largest_convolution=max((e.result_bytes for e in own if e.compiled), default=None),
+    )
+
+
+def range_on_torch(device: Device, engines: Engines) -> PeakRange:
+    """PyTorch takes another of cuDNN's engines if it cannot get a workspace, so none has to fit."""
+    pool, peak = device.limit_bytes or math.inf, device.peak_bytes
+    own = [each for each in engines.convolutions if device.ranks > 1 or each.device == device.label]
+    tops = (
+        e.most_live_bytes + _largest_within(e.workspaces, pool - e.most_live_bytes) for e in own
+    )
+    is_known = all(each.workspaces for each in own)
+    return PeakRange(
+        low=peak,
+        high=max([peak, *tops]) if is_known else None,
+        most_needed=max(peak, device.pinned_pool_bytes or 0),
+        why_unknown=None if is_known else engines.why_unknown,
+        cudnn_version=engines.cudnn_version if own else None,
     )
 
 

@@ -90,10 +90,12 @@ def oversized_call(capture: Capture) -> Iterator[Finding]:
     size = groups.total(working) - groups.outputs_held(capture, phases[0])
     if is_one_call and _matters(size, device) and _have_an_axis_of(call.batch, working):
         batch = usual if 4 * usual <= call.batch else KERAS_BATCH_SIZE
+        way = f"`model.predict(x, batch_size={batch})` and `model.evaluate` do"
+        if "keras" not in capture.versions and capture.backend == "torch":
+            way = f"`torch.cat([model(part) for part in x.split({batch})])` does"
         text = (
             f"One call at {call.where} takes {call.batch:,} samples at once, and "
-            f"{of_peak(size, device)} for them. Give it them in batches, as "
-            f"`model.predict(x, batch_size={batch})` and `model.evaluate` do."
+            f"{of_peak(size, device)} for them. Give it them in batches, as {way}."
         )
         yield Finding("oversized_call", text, size * (1 - batch / call.batch))
 

@@ -9,6 +9,7 @@ from tfmem.analysis import (
     peak_findings,
     pool_findings,
     script_findings,
+    torch_findings,
 )
 from tfmem.analysis.finding import Finding
 from tfmem.analysis.groups import telling_device
@@ -18,7 +19,7 @@ from tfmem.capture.records import Capture
 
 def unreliable_simulation(capture: Capture) -> Iterator[Finding]:
     if capture.invented_ops:
-        reason = uncomputed_values(capture.invented_ops)
+        reason = uncomputed_values(capture.invented_ops, capture.backend)
         text = f"Do not trust these figures: {reason.clause}. {reason.advice}"
         yield Finding("unreliable_simulation", text, math.inf)
 
@@ -40,7 +41,10 @@ def unmeasured_process(capture: Capture) -> Iterator[Finding]:
 RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     unreliable_simulation,
     *cause_findings.RULES,
+    torch_findings.graph_kept,
+    torch_findings.gradients_in_inference,
     pool_findings.fragmentation,
+    torch_findings.fragmentation,
     pool_findings.greedy_preallocation,
     pool_findings.memory_limit,
     pool_findings.other_processes,
@@ -77,6 +81,7 @@ _CAUSES = {
     *(rule.__name__ for rule in cause_findings.RULES),
     *("leak", "models_kept", "predict_accumulates", "eager_inference", "input_copied_to_device"),
     *("checkpoints_save_nothing", "batch_norm_unfused", "uneven_cards"),
+    *("graph_kept", "gradients_in_inference"),
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.batch_share import smaller_batch_may_fit
 from tfmem.analysis.finding import LEAST_OVERHEAD, Finding
+from tfmem.analysis.torch_findings import EXPANDABLE
 from tfmem.capture.records import Capture
 from tfmem.units import format_mib, format_share, format_size
 
@@ -22,7 +23,9 @@ def fragmentation(capture: Capture) -> Iterator[Finding]:
         if capture.outcome != "out_of_memory" or free < failure.requested_bytes:
             return
         advice = "A slightly smaller batch should fit." if smaller_batch_may_fit(capture) else ""
-        if capture.memory_policy == "growth":
+        if capture.backend == "torch":
+            advice = f"Try {EXPANDABLE}, or --expandable_segments."
+        elif capture.memory_policy == "growth":
             advice = "Regions taken under growth never merge, so try --memory_policy=greedy."
         text = (
             f"{format_size(free)} was free, enough for the {format_size(failure.requested_bytes)} "

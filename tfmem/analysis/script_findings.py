@@ -132,6 +132,7 @@ def growth_dropped(capture: Capture) -> Iterator[Finding]:
 def pool_kept(capture: Capture) -> Iterator[Finding]:
     device = groups.fullest_device(capture)
     release, pool = _script(capture).release, device.pool_bytes
+    release = None if capture.backend == "torch" else release  # which can give its pool back
     if release and pool and device.kind != "cpu" and release.live_bytes < device.peak_bytes / 2:
         if (idle := pool - release.live_bytes) < LEAST_AT_STAKE:
             return
@@ -206,7 +207,8 @@ def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
 
 def _what_is_piling_up(capture: Capture, culprit: str | None, is_on_card: bool) -> str:
     if culprit:
-        way = "`jax.device_get(x)`" if capture.backend == "jax" else "`.numpy()`"
+        ways = {"jax": "`jax.device_get(x)`", "torch": "`.detach().cpu()`"}
+        way = ways.get(capture.backend, "`.numpy()`")
         fix = f" Keep only what you need of each, on the host: {way}." if is_on_card else ""
         return f"What is piling up: {culprit}.{fix}"
     return (

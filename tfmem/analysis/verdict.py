@@ -11,7 +11,7 @@ from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.capture.verdicts import Reason, Verdict
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_as
 from tfmem.text import join_words, plural
-from tfmem.units import GIB, format_mib, format_size
+from tfmem.units import GIB, format_mib, format_share, format_size
 
 _MOST_NAMED = 3
 _SAME_END = 0.05  # between where growth was forecast to end and where it was run to
@@ -38,6 +38,7 @@ class Evidence(NamedTuple):
     is_limited: bool = False  # its pool, by the user
     refused_constants: int = 0  # the bytes of all of XLA's, if some found no room
     guessed_workspace: int = 0  # the largest of cuFFT, cuSOLVER and cuSPARSE
+    backend: str = "tensorflow"
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -93,6 +94,7 @@ def evidence_of(capture: Capture) -> Evidence:
         is_limited=bool(capture.memory_limit_bytes),
         refused_constants=max((d.constant_bytes or 0) * d.refused_constants for d in devices),
         guessed_workspace=capture.guessed_workspace,
+        backend=capture.backend,
     )
 
 
@@ -136,7 +138,9 @@ def _cost(script: ScriptFacts) -> str:
     if script.lost_steps is None:
         return ""
     if script.lost_steps:
-        return f", which cost it {plural(script.lost_steps, 'step')}"
+        lost, tried = script.lost_of_run
+        share = f" ({format_share(lost, tried)} of the batches)" if 0 < lost < tried else ""
+        return f", which cost it {plural(script.lost_steps, 'step')}{share}"
     return ", and lost no step, as each was done in another way"
 
 
@@ -154,19 +158,26 @@ def unmeasured_children(count: int) -> Reason:
     )
 
 
-def uncomputed_values(places: Sequence[str]) -> Reason:
+def how_to_compute(backend: str) -> str:
+    """Only TensorFlow counts memory on the CPU."""
+    return "with --device=cpu" if backend == "tensorflow" else "on a physical card"
+
+
+def uncomputed_values(places: Sequence[str], backend: str) -> Reason:
     return Reason(
         "uncomputed_values",
         f"a shape or a branch at {_some(places)} depends on values that the simulated card does "
         "not compute",
-        "Use --device=cpu, which does.",
+        "Use --device=cpu, which does."
+        if backend == "tensorflow"
+        else "Only a run on a physical card computes them.",
     )
 
 
-def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
+def _ending(script: ScriptFacts, is_simulated: bool, how: str) -> Iterator[Reason]:
     steps = plural(script.steps, "training step")
     if script.ending == "error":
-        how = script.error or f"status {script.exit_status}"
+        error = script.error or f"status {script.exit_status}"
         advice = "Put that right, and run it again."
         was_altered = script.invented_reads or any(each.shortened for each in script.phases)
         if lack := dtype_advice(script.error):
@@ -174,9 +185,9 @@ def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
         elif is_simulated and was_altered:
             advice = (
                 "If it does not fail under plain Python, it wanted a real result or a step that "
-                "was skipped, so use --device=cpu."
+                f"was skipped, so check {how}."
             )
-        yield Reason("script_failed", f"it failed with {how}", advice)
+        yield Reason("script_failed", f"it failed with {error}", advice)
     elif script.ending in ("interrupted", "killed"):
         yield Reason("ended_early", f"it was {script.ending} after {steps}", "Run it to its end.")
     if not script.not_reached and script.ending != "steps":
@@ -187,14 +198,14 @@ def _ending(script: ScriptFacts, is_simulated: bool) -> Iterator[Reason]:
         advice = "Leave out --steps to measure all of it."
         yield Reason("steps_asked", f"tfmem did not reach {missed}", advice)
     else:
-        advice = "Give a long loop fewer iterations or raise --timeout, or check with --device=cpu."
+        advice = f"Give a long loop fewer iterations or raise --timeout, or check {how}."
         yield Reason("not_reached", f"tfmem did not reach {missed}", advice if is_simulated else "")
 
 
 def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
     if (script := evidence.script) is None:
         return
-    yield from _ending(script, evidence.is_simulated)
+    yield from _ending(script, evidence.is_simulated, how_to_compute(evidence.backend))
     if count := script.unmeasured_processes:
         yield unmeasured_children(count)
     if script.tensorflow_is_greedy:
@@ -261,7 +272,7 @@ def _doubts(evidence: Evidence) -> Iterator[Reason]:
             f"That is a fault in tfmem: please report it, with the capture's {LOG_FILE}.",
         )
     if evidence.uncomputed:
-        yield uncomputed_values(evidence.uncomputed)
+        yield uncomputed_values(evidence.uncomputed, evidence.backend)
     if (scratch := evidence.scratch) and evidence.room and scratch.most_needed > evidence.room:
         most = format_size(scratch.most_needed) + (" (assumed)" if scratch.is_assumed else "")
         yield Reason(
@@ -271,6 +282,14 @@ def _doubts(evidence: Evidence) -> Iterator[Reason]:
             "The extra [cudnn] gives their real sizes."
             if scratch.is_assumed
             else "`tfmem plan` gives a batch that fits whichever they are.",
+        )
+    elif scratch and evidence.room and scratch.most_needed + scratch.margin > evidence.room:
+        yield Reason(
+            "context_size",
+            f"that leaves {format_size(evidence.room - scratch.most_needed)} once its gaps are "
+            f"counted, and a real CUDA context can take {format_size(scratch.margin)} more than "
+            "the assumed one",
+            "Give your card's with --context_size: nvidia-smi's figure less what PyTorch reserves.",
         )
     more = (_MOST_TIMES_A_GUESS - 1) * evidence.guessed_workspace
     if more and evidence.room and evidence.peak + more > evidence.room:

@@ -14,7 +14,10 @@ MOST_RUNS = 12
 
 
 def load(*paths: str | os.PathLike[str]) -> Report:
-    """Reads saved captures, TensorBoard log folders or .xplane.pb files. Several are compared."""
+    """Reads saved captures, TensorBoard log folders, .xplane.pb files or PyTorch's snapshots.
+
+    Several are compared.
+    """
     return Report(load_runs([Path(path) for path in paths]))
 
 
@@ -65,11 +68,15 @@ def _read(files: list[Path]) -> Run:
         from tfmem.analysis.script_captures import capture_of_samples
 
         return Run(capture_of_samples(first), None, None)
+    if first.suffix in (".pickle", ".pkl"):
+        from tfmem.analysis.foreign import capture_of_snapshot
+
+        return Run(capture_of_snapshot(first), None, None)
     if first.suffix != ".pb":
         profile = first.with_name(PROFILE_FOLDER)
         return Run(read_capture(first), first.parent, profile if profile.is_dir() else None)
 
-    from tfmem.analysis.assembly import capture_of_traces
+    from tfmem.analysis.foreign import capture_of_traces
 
     in_log_folder = first.parts[-4:-2] == ("plugins", "profile")
     log_folder = first.parents[3] if in_log_folder else None

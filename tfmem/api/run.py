@@ -154,6 +154,7 @@ def _growth_may_be_to_blame(capture: Capture, job: Job) -> bool:
     assert isinstance(job.source, Script) and capture.script
     failure, limit = capture.failure, fullest_device(capture).limit_bytes
     own = job.source.policy_given or capture.script.own_growth is not None
+    own = own or capture.backend == "torch"  # which has no greedy pool
     if own or job.kind != "simulated" or capture.memory_policy != "growth" or not failure:
         return False
     wanted = (failure.requested_bytes or 0) + (failure.in_use_bytes or 0)
@@ -164,11 +165,11 @@ def _on_a_device_that_works(job: Job, launcher: Launcher) -> Job:
     """Fixes the job's device, trying a doubtful one first: a script cannot fall back later."""
     if job.target.device == "cpu":
         return job
-    on_jax = job.workload.backend == "jax"  # which a trial of TensorFlow would say nothing of
-    is_tested = on_jax or not untested_tensorflow(tensorflow_in(job.target.python))
+    is_other = job.workload.backend != "tensorflow"  # of which a trial would say nothing
+    is_tested = is_other or not untested_tensorflow(tensorflow_in(job.target.python))
     if will_simulate(job.target, launcher.progress) and is_tested:
         kind = "simulated"
-    elif on_jax and "gpu" in job.target.kinds() and nvml.card_count():
+    elif is_other and "gpu" in job.target.kinds() and nvml.card_count():
         kind = "gpu"
     else:
         with launcher.start(replace(job, purpose="open")) as worker:

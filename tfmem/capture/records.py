@@ -116,6 +116,9 @@ class Device(Struct, frozen=True, kw_only=True):
     most_held: dict[str, int] = field(default_factory=dict)  # in generation, by kind of tensor
     constant_bytes: int | None = None  # of XLA's, outside the pool; known on a simulated card
     refused_constants: bool = False  # some of those found no room
+    pinned_pool_bytes: int | None = None  # the most of PyTorch's pool in segments with a live block
+    context_margin: int = 0  # of its limit, that the largest context on record would take away
+    ranks: int = 1  # of a job on PyTorch, whose cards are all given the figures of rank 0
     needed: "Device | None" = None  # after an OOM: the same run, with no bound on the pool
 
     @property

@@ -89,6 +89,7 @@ class ScriptPhase(Struct, kw_only=True):
     host_bytes_before: int | None = None
     output_bytes: int = 0  # that predict held on the card
     eager: bool = False  # whether it called a Keras 3 model outside any tf.function
+    keeps_graph: bool = False  # on PyTorch, whether its calls recorded what a backward pass needs
     eager_by: EagerSwitch | None = None  # what had it train outside any compiled function
     compiled_shapes: int = 0  # of its batches, where XLA compiles its step
     host_bytes_a_compilation: int | None = None
@@ -116,8 +117,30 @@ class Training(Struct, kw_only=True):
     fits: list[Spot] = field(default_factory=list)
     functions: list[Spot] = field(default_factory=list)  # of its own loops' steps
     models: list[Spot] = field(default_factory=list)  # that those loops train
+    modules: list[Spot] = field(default_factory=list)  # the same, of PyTorch's that have blocks
+    in_float32: list[Spot] = field(default_factory=list)  # PyTorch's models, outside autocast
+    optimizers: list[Spot] = field(default_factory=list)  # where it makes PyTorch's Adam
+    arguments: list[Spot] = field(default_factory=list)  # where it sets transformers' Trainer up
+    open_to_trainer: list[str] = field(default_factory=list)  # the remedies that those lack
     samples: int | None = None  # in the largest data set whose batch was varied
     rebatched: list[str] = field(default_factory=list)  # where it batches what it batches again
+
+    @property
+    def may_be_mixed(self) -> bool:
+        is_trainers = "mixed_precision" in self.open_to_trainer
+        return bool(self.first_layer or self.in_float32 or is_trainers)
+
+    @property
+    def may_recompute(self) -> bool:
+        return bool(self.fits or self.models or self.modules or "recompute" in self.open_to_trainer)
+
+    @property
+    def may_be_lighter(self) -> bool:
+        return bool(self.fits or self.optimizers or "lighter_optimizer" in self.open_to_trainer)
+
+    @property
+    def may_accumulate(self) -> bool:
+        return bool(self.fits or self.arguments)
 
 
 class Release(Struct, frozen=True):
@@ -175,6 +198,13 @@ class Undonated(Struct, frozen=True):
     bytes: int  # on one card
 
 
+class KeptGraph(Struct, frozen=True):
+    """A variable that gathers tensors of PyTorch's with their autograd graphs."""
+
+    name: str
+    where: str
+
+
 class Clues(Struct, kw_only=True):
     """To the cause of a peak. After an OOM, they are of the run with no bound on the pool."""
 
@@ -184,6 +214,7 @@ class Clues(Struct, kw_only=True):
     idle_copy: IdleCopy | None = None
     host_copy: HostCopy | None = None
     undonated: Undonated | None = None
+    kept_graph: KeptGraph | None = None
 
 
 class ScriptError(Struct, frozen=True):
@@ -241,10 +272,18 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     # Of loops whose data turned out to end where a jump had taken it, by place.
     lengths: dict[str, int] = field(default_factory=dict)
     lost_steps: int | None = None  # to the failures that it caught, where that was followed
+    lost_of_run: tuple[int, int] = (0, 0)  # the iterations that lost their step, and all that ran
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
     forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results
     clues: Clues = field(default_factory=Clues)
+
+    def note_batch(self, size: int, samples: int) -> None:
+        """Of a data set whose batch can be varied. `samples` is not positive if it is unknown."""
+        first, training = self.batch_size is None, self.training
+        self.batch_size = size if first else max(size, self.batch_size or 0)
+        known = samples > 0 and (first or training.samples is not None)
+        training.samples = max(samples, training.samples or 0) if known else None
 
     @property
     def telling_phases(self) -> list[ScriptPhase]:

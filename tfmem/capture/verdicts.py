@@ -11,9 +11,11 @@ ReasonId = Literal[
     "script_failed", "ended_early", "not_reached", "steps_asked", "hook_failed",
     "unmeasured_process", "tensorflow_takes_card", "batches_unseen", "memory_grows",
     "uncomputed_values", "xla_scratch", "swaps_to_host", "threads_overlap", "other_device",
-    "foreign_trace", "card_size", "guessed_workspace",
+    "foreign_trace", "card_size", "guessed_workspace", "context_size",
 ]  # fmt: skip
 
+# It ran, but so near the limit that only a smaller batch is sure to fit a real card.
+UNSURE: tuple[ReasonId, ...] = ("xla_scratch", "context_size")
 # With any of these, a part of the workload went unmeasured, and not by the user's own choice.
 _GAPS: tuple[ReasonId, ...] = (
     "script_failed", "ended_early", "not_reached", "hook_failed", "unmeasured_process",

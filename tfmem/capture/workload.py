@@ -10,7 +10,11 @@ PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "bfloat16", "float16
 QUANTIZATIONS = ("int8", "int4", "float8")
 SHARDINGS = ("replicate", "fsdp", "tensor")
 OPTIMIZERS = ("adam", "adamw", "sgd", "adafactor")
-FRAMEWORKS = {"tensorflow": "TensorFlow", "jax": "JAX"}  # by the name of their backend
+FRAMEWORKS = {
+    "tensorflow": "TensorFlow",
+    "jax": "JAX",
+    "torch": "PyTorch",
+}  # by the name of their backend
 BACKENDS = tuple(FRAMEWORKS)
 MODELS_CHOICES = ("optimizer", "xla", "task", "mode")  # that a model may make, if no flag does
 NEW_TOKENS = 4  # in generation. The rest is the prompt, as a long one takes the most memory
@@ -39,10 +43,15 @@ class Workload(Struct, frozen=True, kw_only=True):
     backend: str = BACKENDS[0]  # Keras 3's
     sharding: str = SHARDINGS[0]  # over several cards
     as_compiled: tuple[str, ...] = ()  # the settings that are left to the model
+    expandable_segments: bool = False  # of PyTorch's allocator
 
     @property
     def title(self) -> str:
-        return f"{self.model} on JAX" if self.backend == "jax" else self.model
+        return (
+            self.model
+            if self.backend == BACKENDS[0]
+            else f"{self.model} on {FRAMEWORKS.get(self.backend, self.backend)}"
+        )
 
     def replicas(self, cards: int) -> int:
         """How many batches a step takes. Under tensor sharding, every card works on the one."""
@@ -55,7 +64,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     @property
     def extras(self) -> list[str]:
         """What sets it apart from a plain run, in words."""
-        switches = ("ema", "recompute", "lighter_optimizer", "masked_logits")
+        switches = ("ema", "recompute", "lighter_optimizer", "masked_logits", "expandable_segments")
         words = [name for name in switches if getattr(self, name)]
         words += [f"{self.quantize} weights"] if self.quantize else []
         words += [f"{self.sharding} sharding"] if self.sharding != SHARDINGS[0] else []

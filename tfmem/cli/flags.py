@@ -45,16 +45,21 @@ WORKLOAD: dict[str, _Flag] = {
     "ema": (bool, False, "Keep a moving average of the weights."),
     "lora_rank": (int, None, "Freeze the weights, and train LoRA adapters of this rank."),
     "quantize": (str, None, f"Quantize the weights once loaded: {', '.join(QUANTIZATIONS)}."),
-    "backend": (str, BACKENDS[0], f"Keras 3's: {', '.join(BACKENDS)}; a comma list compares."),
+    "backend": (
+        str,
+        BACKENDS[0],
+        f"Of Keras 3 or transformers: {', '.join(BACKENDS)}; a comma list compares.",
+    ),
     "sharding": (
         str,
         SHARDINGS[0],
-        f"Over --gpus, on JAX: {', '.join(SHARDINGS)}; a comma list compares.",
+        f"Over --gpus, on JAX or PyTorch: {', '.join(SHARDINGS)}; a comma list compares.",
     ),
     "mixed_precision": (bool, False, "A remedy: the same as --precision=mixed_float16."),
     "gradient_accumulation": (int, 1, "A remedy: cut each batch into this many parts."),
     "recompute": (bool, False, "A remedy: gradient checkpointing of each block."),
     "lighter_optimizer": (bool, False, "A remedy: Adafactor that stores only its factors."),
+    "expandable_segments": (bool, False, "A remedy on PyTorch: a pool that does not fragment."),
     "masked_logits": (bool, False, "A remedy for masked LM: logits only where there is a label."),
 }
 TARGET: dict[str, _Flag] = {

@@ -7,11 +7,12 @@ from tfmem.units import format_size
 
 # A copy to the card reports a failed allocation in these words, as an internal error.
 _NO_ROOM = re.compile(r"Dst tensor is not initialized|OOM when allocating|Out of memory")
+_OF_PYTORCH = re.compile(r"CUDA (?:error: )?out of memory|32-?[bB]it ?[iI]ndex")
 _OF_THE_HOST = re.compile(
     r"by allocator (?:cpu|mklcpu|\w+_host\w*)\b|No space left|Too many open files|quota exceeded"
 )
 _PAST_A_BOUND = re.compile(
-    r"int32 bounds|int32 max|32-bit|int32 indexing|too large|too many elements|overflow",
+    r"int32 bounds|int32 max|32-?bit|int32 indexing|too large|too many elements|overflow",
     re.IGNORECASE,
 )
 
@@ -22,18 +23,20 @@ def is_op_error(error: BaseException | None) -> bool:
 
 
 def message_of(error: BaseException | None) -> str:
-    """The words of an error from TensorFlow's or JAX's runtime, or none for any other."""
+    """The words of an error from a framework's runtime, or none for any other."""
     if is_op_error(error):
         return str(getattr(error, "message", ""))
     is_status = isinstance(error, RuntimeError | ValueError)
-    return str(error) if is_status and str(error).startswith("RESOURCE_EXHAUSTED") else ""
+    words = str(error) if is_status else ""
+    return words if words.startswith("RESOURCE_EXHAUSTED") or _OF_PYTORCH.search(words) else ""
 
 
 def outcome_of(error: BaseException | None) -> Outcome | None:
     """How a workload that raised this did not fit, or None if size was not the cause."""
     message = message_of(error)
     is_exhausted = message.startswith("RESOURCE_EXHAUSTED") and not is_op_error(error)
-    if is_exhausted or type(error).__name__ == "ResourceExhaustedError" or _NO_ROOM.search(message):
+    is_exhausted |= type(error).__name__ in ("ResourceExhaustedError", "OutOfMemoryError")
+    if is_exhausted or _NO_ROOM.search(message):
         return "out_of_memory"
     return "failed" if _PAST_A_BOUND.search(message) else None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from tfmem.capture.workload import (
     BACKENDS,
+    FRAMEWORKS,
     MODES,
     OPTIMIZERS,
     PRECISIONS,
@@ -14,10 +15,11 @@ from tfmem.capture.workload import (
     Workload,
 )
 from tfmem.errors import UsageError, require_choice, require_count
+from tfmem.job.environments import installed, pip_install
 from tfmem.job.presets import sizes_in
-from tfmem.job.source import Application, HubModel, Preset, SavedModel, Source
+from tfmem.job.source import Application, HubModel, Preset, SavedModel, Source, TorchModel
 from tfmem.job.target import Target
-from tfmem.job.versions import require_jax
+from tfmem.job.versions import require_backend
 
 MOST_TOKENS = 2**26  # in a batch: its inputs are real arrays in host memory
 LONGEST_SEQUENCE = 2**20
@@ -46,9 +48,9 @@ def check_workload(workload: Workload) -> None:
     require_choice("task", workload.task, TASKS)
     require_choice("backend", workload.backend, BACKENDS)
     require_choice("sharding", workload.sharding, SHARDINGS)
-    if workload.sharding != SHARDINGS[0] and workload.backend != "jax":
+    if workload.sharding != SHARDINGS[0] and workload.backend == "tensorflow":
         raise UsageError(
-            "Keras shards a model only on JAX. Add --backend=jax, or leave out --sharding."
+            "Models are sharded only on JAX and PyTorch. Add --backend=jax, or leave it out."
         )
     require_choice("mode", workload.mode, MODES)
     require_choice("precision", workload.precision, PRECISIONS)
@@ -91,7 +93,7 @@ def check_source(workload: Workload, source: Source) -> None:
                 f"{name} needs Keras 3, and {workload.model} is built on tf-keras. Leave it out, "
                 "or choose a model that KerasHub has."
             )
-    if isinstance(source, HubModel):
+    if isinstance(source, HubModel | TorchModel):
         check_config(workload, {**source.config, **workload.config_overrides})
         return
     if workload.masked_logits:
@@ -117,12 +119,35 @@ def check_source(workload: Workload, source: Source) -> None:
                 )
 
 
-def check_for_jax(workload: Workload, source: Source, target: Target) -> None:
+def check_backend(workload: Workload, source: Source, target: Target) -> None:
+    name = FRAMEWORKS[workload.backend]
+    if workload.expandable_segments and workload.backend != "torch":
+        raise UsageError("expandable_segments is PyTorch's. Add --backend=torch, or leave it out.")
+    if workload.backend == "tensorflow":
+        return
     if source.needs_tf_keras or isinstance(source, SavedModel):
         raise UsageError(f"{workload.model} is not built on Keras 3. Leave out --backend.")
     if target.device == "cpu":
-        raise UsageError("JAX keeps no count of memory on the CPU. Leave out --device.")
-    require_jax(target.python)
+        raise UsageError(f"{name} keeps no count of memory on the CPU. Leave out --device.")
+    if workload.backend == "torch":
+        _check_for_torch(workload, isinstance(source, TorchModel), target)
+    require_backend(workload.backend, target.python)
+
+
+def _check_for_torch(workload: Workload, is_transformers: bool, target: Target) -> None:
+    lacking = ["ema", "quantize", "masked_logits"] if is_transformers else ["recompute"]
+    for name in (each for each in ["xla", *lacking] if getattr(workload, each)):
+        raise UsageError(f"On PyTorch, {workload.model} cannot have --{name}. Leave it out.")
+    if workload.sharding == "tensor" or (target.gpus > 1 and not is_transformers):
+        raise UsageError(
+            "On PyTorch, tfmem sets up only DDP and FSDP, and only for transformers' models. Use "
+            "--backend=jax, or measure a script of yours with `tfmem run --gpus`."
+        )
+    for package in (
+        ["transformers", *["peft"] * bool(workload.lora_rank)] if is_transformers else ()
+    ):
+        if not installed(package, target.python):
+            raise UsageError(f"This needs {package}. Run: {pip_install(target.python, package)}")
 
 
 def _check_sizes(workload: Workload, config: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from tfmem.job.keras_files import (
     saved_model_folder,
 )
 from tfmem.job.language_models import LANGUAGE_MODELS, find_language_model
-from tfmem.job.source import Application, Factory, HubModel, Preset, Source
+from tfmem.job.source import Application, Factory, HubModel, Preset, Source, TorchModel
 from tfmem.job.versions import HUB_INSTALL, require_keras_hub
 from tfmem.text import read_text
 from tfmem.units import MIB
@@ -46,7 +46,9 @@ def local_config(model: str) -> Path | None:
     return None  # a folder of outputs named after a built-in model is not that model
 
 
-def find_source(model: str, needs_keras_3: bool = False, python: str | None = None) -> Source:
+def find_source(
+    model: str, needs_keras_3: bool = False, python: str | None = None, on_torch: bool = False
+) -> Source:
     """What the value of --model stands for. transformers builds what it can, if that will do."""
     module, _, function = model.rpartition(":")
     given = Path(os.path.expanduser(model))  # noqa: PTH111
@@ -72,6 +74,8 @@ def find_source(model: str, needs_keras_3: bool = False, python: str | None = No
     if presets.is_keras_hubs_own(config):
         refuse_code(model, config)
     kind = config.get("model_type")
+    if on_torch and kind and not presets.is_keras_hubs_own(config):
+        return TorchModel(config)
     wants_keras_hub = needs_keras_3 or (not path and location == model)
     if (
         kind is None

@@ -12,6 +12,7 @@ from tfmem.structs import Struct, field
 PHASE_MARK = "tfmem:"  # opens the name of the trace event that ends a phase
 SITE_MARK = "tfmem@"  # and of one that follows an eager op, with the number of its Site
 SITE_SCOPE = "tfmem_site_"  # with that number, a scope in the names of JAX's ops
+SNAPSHOT_NOTES = "tfmem"  # the key of a worker's notes in a snapshot of PyTorch's
 EVERY_CARD = "GPU:*"
 LOG_SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "0",
@@ -105,6 +106,13 @@ class PhaseReading(Struct):
     script_phase: int | None = None  # which it lay in, where only the trace has that one's peak
 
 
+class Refused(Struct, frozen=True):
+    """A request that PyTorch's allocator could not meet."""
+
+    requested_bytes: int
+    in_use_bytes: int
+
+
 class DeviceReading(Struct):
     label: str
     name: str
@@ -118,6 +126,10 @@ class DeviceReading(Struct):
     limit_bytes: int | None = None
     constant_bytes: int | None = None
     refused_constants: bool = False
+    refusals: int = 0  # PyTorch tells these two. The other frameworks' are in their log
+    refused: Refused | None = None
+    context_margin: int = 0
+    ranks: int = 1
 
 
 class Origins(Struct):
@@ -197,6 +209,7 @@ class Tried(Struct, tag=True):
     largest_convolution: int = 0  # the bytes of its result, of those that XLA compiled
     failed_hooks: list[FailedHook] = field(default_factory=list)
     guessed_workspace: int = 0
+    pool_bytes: int | None = None  # on PyTorch, the most that it reserved
 
 
 class Refusal(Struct, tag=True):

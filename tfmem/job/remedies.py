@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tfmem.capture.workload import BACKENDS, Workload
-from tfmem.job.source import Preset, SavedModel, Source, spell_flag
+from tfmem.capture.workload import Workload
+from tfmem.job.environments import installed
+from tfmem.job.source import Preset, SavedModel, Source, TorchModel, spell_flag
 from tfmem.job.versions import has_jax
 
 DEFAULT_PARTS = 4
@@ -31,6 +32,11 @@ class Remedy:
 
 # Cheapest first: those that change nothing, then the time taken, then what is learnt.
 REMEDIES = {
+    "expandable_segments": Remedy(
+        {"expandable_segments": True},
+        "Nothing, as a rule: it only closes the gaps in PyTorch's pool.",
+        'import os; os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"',
+    ),
     "masked_logits": Remedy(
         {"masked_logits": True},
         "Nothing: the loss is the same, and the step is faster.",
@@ -53,7 +59,7 @@ REMEDIES = {
             "Any code of your own has to be written in keras.ops.",
             f'import os; os.environ["KERAS_BACKEND"] = "{name}"  # above the imports',
         )
-        for name in BACKENDS
+        for name in ("tensorflow", "jax")
     },
     "mixed_precision": Remedy(
         {"mixed_precision": True},
@@ -94,6 +100,21 @@ REMEDIES = {
         'model.quantize("int8")  # before any enable_lora',
     ),
 }
+# Where PyTorch has a switch of its own, for a model of transformers'.
+_ON_TORCH = {
+    "mixed_precision": 'with torch.autocast("cuda", torch.float16):  # and use a GradScaler\n'
+    "    loss = model(**batch).loss",
+    "bfloat16": "model.to(torch.bfloat16)",
+    "gradient_accumulation": "TrainingArguments(..., gradient_accumulation_steps={parts})  "
+    "# with a batch that many times smaller",
+    "recompute": "model.gradient_checkpointing_enable()",
+    "lighter_optimizer": "optimizer = torch.optim.Adafactor(model.parameters())",
+    "lora": "model = peft.get_peft_model(model, peft.LoraConfig(r=8))",
+}
+
+
+def code_of(name: str, source: Source) -> str:
+    return (_ON_TORCH.get(name) if isinstance(source, TorchModel) else None) or REMEDIES[name].code
 
 
 def applicable(workload: Workload, source: Source, python: str | None = None) -> list[str]:
@@ -116,6 +137,19 @@ def applicable(workload: Workload, source: Source, python: str | None = None) ->
         "recompute": training and not (workload.recompute or is_fixed),
         "lighter_optimizer": training and not workload.lighter_optimizer,
     }
+    open_to["expandable_segments"] = False
+    if workload.backend == "torch":
+        is_own = isinstance(source, TorchModel)
+        open_to |= dict.fromkeys(("xla", "noxla", "masked_logits"), False) | {
+            "expandable_segments": not workload.expandable_segments,
+            "tensorflow": not is_own,
+            "jax": open_to["jax"] and not is_own,
+            "recompute": open_to["recompute"] and is_own,
+            "bfloat16": (is_own or is_hubs) and workload.precision not in ("bfloat16", "float16"),
+        }
+        open_to["lora"] |= (
+            is_own and training and bool(not workload.lora_rank and installed("peft", python))
+        )
     return [name for name in REMEDIES if open_to[name]]
 
 

@@ -11,10 +11,11 @@ from tfmem.capture.workload import BACKENDS, MODELS_CHOICES, SHARDINGS, Workload
 from tfmem.device import nvml
 from tfmem.device.cards import known_context_bytes
 from tfmem.errors import UsageError, suggest
-from tfmem.job.checks import check_for_jax, check_source, check_workload
+from tfmem.job.checks import check_backend, check_source, check_workload
 from tfmem.job.configs import find_source, parse_overrides
 from tfmem.job.environments import find_python
 from tfmem.job.protocol import Job
+from tfmem.job.source import TorchModel
 from tfmem.job.target import Target
 from tfmem.job.versions import require_tensorflow
 from tfmem.units import parse_size
@@ -136,11 +137,16 @@ def _pick(options: Mapping[str, Any], record: type[msgspec.Struct]) -> dict[str,
 
 def _job(workload: Workload, target: Target, unchosen: tuple[str, ...]) -> Job:
     on_jax = workload.backend == "jax"
-    require_tensorflow(target.python)  # with which a model's batches are made, on JAX too
     needs_keras_3 = bool(workload.lora_rank or workload.quantize or on_jax)
-    source = find_source(workload.model, needs_keras_3, target.python)
+    source = find_source(workload.model, needs_keras_3, target.python, workload.backend == "torch")
+    if not isinstance(source, TorchModel):
+        require_tensorflow(target.python)  # with which a Keras model's batches are made
+    check_backend(workload, source, target)
+    if workload.backend == "torch":
+        unchosen = (
+            () if isinstance(source, TorchModel) else tuple(n for n in unchosen if n != "xla")
+        )
     if on_jax:
-        check_for_jax(workload, source, target)
         workload = msgspec.structs.replace(workload, xla=True)
         unchosen = tuple(name for name in unchosen if name != "xla")
     if not source.needs_tf_keras:

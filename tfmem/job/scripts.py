@@ -16,10 +16,15 @@ from tfmem.job.notebooks import code_cells
 from tfmem.job.protocol import Job
 from tfmem.job.source import MOST_BATCH, Changes, Script
 from tfmem.job.target import Target
-from tfmem.job.versions import require_jax, require_tensorflow, tensorflow_in
+from tfmem.job.versions import require_backend, tensorflow_in
 from tfmem.structs import replace
 
 _HEAD_OF_A_SCRIPT, _MOST_STEPS = 2**20, 10**9
+_CHOOSING = (
+    rb"KERAS_BACKEND[^#\n]{1,12}(jax|torch)",
+    rb"(?:import|from) (jax)\b",
+    rb"(?s)\A(?!.*(?:import|from) (?:tensorflow|keras)).*?(?:import|from) (torch)",
+)
 
 
 def make_script(line: list[str], changes: Mapping[str, Any], **more: Any) -> Script:
@@ -44,13 +49,9 @@ def make_script(line: list[str], changes: Mapping[str, Any], **more: Any) -> Scr
 def job_of_script(script: Script, target: Target) -> Job:
     python, backend = target.python, _likely_backend(script, target.python)
     require_choice("backend", backend, BACKENDS)  # as only a plan takes a list of them
-    # Beside TensorFlow a script may import JAX and never use it, so there the worker checks.
-    if script.changes.backend == "jax" or (
-        python and backend == "jax" and not tensorflow_in(python)
-    ):
-        require_jax(python)
-    elif backend == "tensorflow":
-        require_tensorflow(python)
+    # Beside TensorFlow a script may import another and never use it, so there the worker checks.
+    if script.changes.backend or backend == "tensorflow" or not tensorflow_in(python):
+        require_backend(backend, python)
     if script.is_notebook:
         script = replace(script, cells=code_cells(Path(script.command[0])))
         if python and not installed("ipython", python):
@@ -63,12 +64,16 @@ def _likely_backend(script: Script, python: str | None) -> str:
     """A guess, for choosing a device before the script runs."""
     if script.changes.backend:
         return script.changes.backend
-    chooses = re.compile(rb"KERAS_BACKEND[^#\n]{1,12}jax|(?:import|from) jax\b")
+    text, others = b"", BACKENDS[1:]
     with contextlib.suppress(OSError), Path(script.command[0]).open("rb") as file:
-        if chooses.search(file.read(_HEAD_OF_A_SCRIPT)):
-            return "jax"
-    has_only_jax = python and installed("jax", python) and not tensorflow_in(python)
-    return "jax" if has_only_jax or os.environ.get("KERAS_BACKEND") == "jax" else "tensorflow"
+        text = file.read(_HEAD_OF_A_SCRIPT)
+    for pattern in _CHOOSING:
+        if (found := re.search(pattern, text)) and found[1]:
+            return found[1].decode()
+    if (chosen := os.environ.get("KERAS_BACKEND")) in others:
+        return str(chosen)
+    is_alone = python and not tensorflow_in(python)
+    return next((each for each in others if is_alone and installed(each, python)), BACKENDS[0])
 
 
 def advice_on_imports(job: Job, error: ScriptError | None) -> str:

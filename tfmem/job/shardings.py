@@ -1,4 +1,4 @@
-"""The ways to spread a Keras model over several cards on JAX.
+"""The ways to spread a model over several cards, on JAX and on PyTorch.
 
 The code that a plan prints is the code that the worker runs, so it gives the same figures.
 """
@@ -23,6 +23,22 @@ _BY_SAMPLE = """
     def get_tensor_layout(self, path):
         if path.endswith(("/query/output", "/key/output", "/value/output")):
             return D.TensorLayout(["batch"], self.device_mesh)"""
+_ON_TORCH = {
+    "replicate": """\
+from torch.nn.parallel import DistributedDataParallel
+model = DistributedDataParallel(model.cuda())""",
+    "fsdp": """\
+from torch.distributed.fsdp import fully_shard
+for block in model.modules():
+    if type(block).__name__ in (model._no_split_modules or ()):
+        fully_shard(block)
+fully_shard(model)""",
+}
+
+
+def torch_setup_code(sharding: str) -> str:
+    """It goes after a model of transformers' is built on the host, in a script for torchrun."""
+    return _ON_TORCH[sharding]
 
 
 def setup_code(sharding: str, cards: int) -> str:

@@ -21,6 +21,12 @@ class HubModel(_Source, frozen=True):
     needs_tf_keras = True
 
 
+class TorchModel(_Source, frozen=True):
+    """The same, as one of its PyTorch classes."""
+
+    config: dict[str, Any]
+
+
 class Preset(_Source, frozen=True):
     """A model of KerasHub's, from its own config.json, or one of transformers' or timm's."""
 
@@ -68,6 +74,7 @@ class Changes(Struct, frozen=True, kw_only=True):
     gradient_accumulation: int = 1
     lighter_optimizer: bool = False
     backend: str | None = None
+    expandable_segments: bool = False
 
     @property
     def flags(self) -> list[str]:
@@ -119,4 +126,4 @@ class Script(_Source, frozen=True, kw_only=True):
         return not self.is_module and self.command[0].lower().endswith(".ipynb")
 
 
-Source = HubModel | Preset | Application | KerasFile | SavedModel | Factory | Script
+Source = HubModel | TorchModel | Preset | Application | KerasFile | SavedModel | Factory | Script

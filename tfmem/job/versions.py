@@ -7,15 +7,16 @@ import sys
 import traceback
 from pathlib import Path
 
+from tfmem.capture.workload import FRAMEWORKS
 from tfmem.errors import BugError, TfmemError, UsageError
-from tfmem.job.environments import installed, pip_install
+from tfmem.job.environments import installed, pip_install, search_path
 from tfmem.text import first_line
 from tfmem.version import __version__
 
 TESTED_TENSORFLOW = ((2, 19), (2, 22))
 HUB_INSTALL = "in tfmem's checkout, run: pip install '.[hub]'"
 
-_OLDEST_JAX = (0, 7)
+_OLDEST_JAX, _OLDEST_TORCH = (0, 7), (2, 6)
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tensorflow-aarch64")
 
 
@@ -73,13 +74,37 @@ def what_jax_lacks(python: str | None) -> str | None:
     return None
 
 
+@functools.cache
+def what_torch_lacks(python: str | None) -> str | None:
+    """What to install so that PyTorch can be measured, if anything."""
+    torch = installed("torch", python)
+    if not torch and not python:
+        return "the extra [torch]: in tfmem's checkout, run: pip install '.[torch]'"
+    is_cudas = any(
+        Path(each, "torch/lib/libtorch_cuda.so").exists() for each in search_path(python)
+    )
+    if not torch or release(torch) < _OLDEST_TORCH or not is_cudas:
+        wanted = pip_install(python, "--force-reinstall", "torch>=2.6")
+        return (
+            f"a CUDA build of PyTorch 2.6 or newer, and there is {torch or 'none'}. Run: {wanted}"
+        )
+    return None
+
+
+def what_is_lacking(backend: str, python: str | None) -> str | None:
+    asks = {"jax": what_jax_lacks, "torch": what_torch_lacks}
+    return asks[backend](python) if backend in asks else None
+
+
 def has_jax(python: str | None = None) -> bool:
     return what_jax_lacks(python) is None
 
 
-def require_jax(python: str | None = None) -> None:
-    if lack := what_jax_lacks(python):
-        raise TfmemError(f"To measure on JAX, tfmem needs {lack}")
+def require_backend(name: str, python: str | None = None) -> None:
+    if name == "tensorflow":
+        require_tensorflow(python)
+    elif lack := what_is_lacking(name, python):
+        raise TfmemError(f"To measure on {FRAMEWORKS[name]}, tfmem needs {lack}")
 
 
 def require_tf_keras(python: str | None) -> None:
@@ -106,13 +131,13 @@ def versions_in_use(backend: str) -> dict[str, str]:
         for name in ("tensorflow", "tf_keras", "transformers", "keras_hub")
         if sys.modules.get(name)
     ]
-    if backend == "jax":
-        used.append("jax")
+    if backend != "tensorflow":
+        used.append(backend)
     if "keras" in sys.modules and ("tf_keras" not in used or "keras_hub" in used):
         used.append("keras")
     return {
         "tfmem": __version__,
-        **{name.replace("_", "-"): sys.modules[name].__version__ for name in used},
+        **{name.replace("_", "-"): str(sys.modules[name].__version__) for name in used},
         "python": platform.python_version(),
     }
 
@@ -122,7 +147,7 @@ def bug_report(error: Exception, log: Path, python: str | None = None) -> TfmemE
     with log.open("a", errors="replace") as file:
         file.writelines(traceback.format_exception(error))
     cause = error if isinstance(error, BugError) else f"{type(error).__name__}: {first_line(error)}"
-    packages = ("tensorflow", "keras", "tf-keras", "transformers", "jax")
+    packages = ("tensorflow", "keras", "tf-keras", "transformers", "jax", "torch")
     versions = ", ".join(f"{name} {installed(name, python) or 'none'}" for name in packages)
     return TfmemError(
         f"This is a problem in tfmem, not in your model or script: {str(cause).rstrip('.')}. "

@@ -30,9 +30,21 @@ _MOST_BYTES = GIB
 _PACKAGES = (
     *("tensorflow", "tf-keras", "keras", "keras-hub", "transformers", "numpy"),
     *("nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12", "jax", "jax-cuda12-pjrt"),
-    "jax-cuda13-pjrt",
+    *("jax-cuda13-pjrt", "torch", "peft", "nvidia-cudnn-cu13"),
 )
-_VARIABLES = ("TF_", "XLA_", "KERAS_", "TFMEM_SIM_", "TFMEM_CUDNN_", "NVIDIA_TF32", "NCCL_", "JAX_")
+_VARIABLES = (
+    "TF_",
+    "XLA_",
+    "KERAS_",
+    "TFMEM_SIM_",
+    "TFMEM_CUDNN_",
+    "NVIDIA_TF32",
+    "NCCL_",
+    "JAX_",
+    "PYTORCH_",
+    "TORCH_",
+    "CUBLAS",
+)
 
 
 class Entry:

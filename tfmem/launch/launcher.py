@@ -16,7 +16,7 @@ from tfmem.device.size_errors import host_limit
 from tfmem.errors import NoDeviceError, TfmemError, UsageError
 from tfmem.job.environments import installed
 from tfmem.job.protocol import JAX_POOL_VARIABLES, LOG_SETTINGS, Job, Opened
-from tfmem.job.source import Script
+from tfmem.job.source import Script, TorchModel
 from tfmem.job.target import Target
 from tfmem.job.versions import bug_report, release
 from tfmem.launch.child_processes import CARD_USERS_FILE
@@ -143,6 +143,11 @@ def _environment(job: Job) -> Iterator[dict[str, str]]:
         variables |= LOG_SETTINGS | {"KERAS_BACKEND": job.workload.backend}
     elif job.source.policy_given:
         variables.pop("TF_FORCE_GPU_ALLOW_GROWTH", None)
+    if (job.source.changes if isinstance(job.source, Script) else job.workload).expandable_segments:
+        for name in ("PYTORCH_CUDA_ALLOC_CONF", *variables.keys() & {"PYTORCH_ALLOC_CONF"}):
+            variables[name] = f"{variables.get(name, '')},expandable_segments:True".lstrip(",")
+    if isinstance(job.source, TorchModel):
+        variables |= {"USE_TF": "0", "USE_TORCH": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if job.source.needs_tf_keras:
         variables |= {
             "TF_USE_LEGACY_KERAS": "1",

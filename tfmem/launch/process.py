@@ -15,6 +15,7 @@ from typing import TypeVar, overload
 import msgspec
 
 from tfmem.capture.layout import LOG_FILE
+from tfmem.capture.workload import FRAMEWORKS
 from tfmem.device.size_errors import host_limit
 from tfmem.errors import BugError, NoDeviceError, TfmemError, UsageError
 from tfmem.job.channel import FROM_WORKER, POLL_SECONDS, TO_WORKER, channel_to_worker
@@ -107,7 +108,7 @@ class Worker:
                     start_new_session=True,  # Ctrl-C is for the parent to handle
                 )
         self.pid = self._process.pid
-        self.show("starting JAX" if job.workload.backend == "jax" else "starting TensorFlow")
+        self.show(f"starting {FRAMEWORKS[job.workload.backend]}")
 
     def show(self, doing: str) -> None:
         self._doing = doing

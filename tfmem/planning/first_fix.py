@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tfmem.capture.plans import Combination
+from tfmem.capture.verdicts import UNSURE
 from tfmem.job.remedies import ACCUMULATION, DEFAULT_PARTS
 from tfmem.planning.remedy_search import chosen_remedies, combination_of, parts_for
 from tfmem.planning.subject import Glance, Subject
@@ -22,7 +23,7 @@ def find_first_fix(
     glance = subject.glance(batch)
     if glance.need is None or glance.need <= glance.room:
         plain = combination_of(subject, [], 1, batch, glance.length)
-        if plain and plain.verdict and not plain.verdict.has("xla_scratch"):
+        if plain and plain.verdict and not plain.verdict.has(*UNSURE):
             return plain if plain.verdict.fits else None
     sets = list(_likeliest_first(glance, batch, chosen_remedies(subject, names)))
     with ThreadPoolExecutor(at_once) as pool:

@@ -25,6 +25,8 @@ class Limits:
         self._job, self._runner, self._room, self._launcher = job, runner, room, launcher
         self._wanted, self._generates = wanted, job.workload.mode == "generate"
         self._grows = job.target.memory_policy == "growth" and runner.kind != "cpu"
+        self._is_on_torch = job.workload.backend == "torch"  # whose pool is emptied for each trial
+        self._grows &= not self._is_on_torch
         self._is_compiled = bool(runner.loaded.model.compiled_with.get("xla", job.workload.xla))
         self._longest: int | None = None
         self._tokens = 0  # that fitted at the last length, as a place to start
@@ -82,7 +84,7 @@ class Limits:
     def _blank_row(self, length: int) -> Row:
         runner, target, wanted = self._runner, self._job.target, self._wanted
         device, simulated = runner.loaded.devices[0], runner.kind == "simulated"
-        process = device.process_bytes
+        process, pool = device.process_bytes, device.pool_bytes or self._room
         return Row(
             model=self._job.workload.title,
             card=target.simulated_card.name if simulated else device.name,
@@ -92,10 +94,12 @@ class Limits:
             kind=runner.kind,
             gpus=target.gpus,
             sharding=self._job.workload.sharding,
-            memory_policy=None if runner.kind == "cpu" else target.memory_policy,
+            memory_policy=None
+            if runner.kind == "cpu" or self._is_on_torch
+            else target.memory_policy,
             pool_bytes=self._room,
             memory_limit_bytes=self._room if target.limit else None,
-            context_bytes=process - self._room if process and process > self._room else None,
+            context_bytes=process - pool if process and process > pool else None,
             facts=runner.loaded.model,
             versions=runner.loaded.versions,
         )

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import msgspec
 
 from tfmem.analysis.assembly import capture_of_run
-from tfmem.analysis.autotuning import assumed_scratch
+from tfmem.analysis.autotuning import Scratch, assumed_scratch
 from tfmem.analysis.verdict import Evidence, judge
 from tfmem.capture.store import Draft
 from tfmem.device.size_errors import is_xlas_refusal
@@ -83,10 +83,14 @@ class TrialRunner:
             return too_large_for_an_op(tried.error)
         if tried.outcome != "ok" or (self.kind == "cpu" and peak > (self.room or peak)):
             return OUT_OF_MEMORY
+        scratch = assumed_scratch(peak, largest) if largest else None
+        if tried.pool_bytes and self.kind == "simulated":
+            scratch = Scratch(tried.pool_bytes, margin=self.loaded.devices[0].context_margin)
         evidence = Evidence(
             peak=peak,
             room=self.room,
-            scratch=assumed_scratch(peak, largest) if largest else None,
+            scratch=scratch,
+            backend=self.loaded.backend,
             guessed_workspace=tried.guessed_workspace,
             uncomputed=tried.invented_ops,
             failed_hooks=tried.failed_hooks,

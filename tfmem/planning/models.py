@@ -9,7 +9,7 @@ from tfmem.capture.plans import Edit, Row
 from tfmem.capture.store import Draft
 from tfmem.errors import UsageError
 from tfmem.job.protocol import Job
-from tfmem.job.remedies import applicable, with_remedies
+from tfmem.job.remedies import applicable, code_of, with_remedies
 from tfmem.job.target import Target
 from tfmem.launch.cache import Entry
 from tfmem.launch.launcher import Launcher
@@ -104,4 +104,10 @@ class ModelSubject:
         return ModelSubject(job, self._lengths, self._launcher, self._cache, label)
 
     def edits(self, names: Sequence[str], parts: int) -> list[Edit]:
-        return []
+        """A model has no file, and so they have no place."""
+        codes = (code_of(name, self.job.source).format(parts=parts) for name in names)
+        return [Edit(file="", line=0, code=code) for code in codes if self._is_on_torch]
+
+    @property
+    def _is_on_torch(self) -> bool:
+        return self.job.workload.backend == "torch"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from tfmem.analysis.assembly import count_failures
 from tfmem.analysis.script_captures import capture_of_script
 from tfmem.analysis.verdict import Evidence, judge
 from tfmem.capture.layout import LOG_FILE, PROFILE_FOLDER
@@ -26,7 +27,7 @@ from tfmem.launch.progress import Progress
 from tfmem.planning.kept_trials import KeptTrials
 from tfmem.planning.subject import Trial, too_large_for_an_op, trial_of
 from tfmem.text import error_line
-from tfmem.traces.allocator_log import count_refusals, first_failure, pool_limit, scan_log
+from tfmem.traces.allocator_log import first_failure, pool_limit, scan_log
 from tfmem.units import format_size
 
 
@@ -48,7 +49,9 @@ class ScriptTrials:
         self._launcher, self._job, self._turns = launcher, job, threading.Semaphore(at_once)
         self._may_fork = False
         self._idle = deque[_Slot]()
-        for _ in range(min(at_once - 1, 2)):  # which load while the first trial runs
+        for _ in range(
+            min(at_once - 1, 2) if job.workload.backend == "tensorflow" else 0
+        ):  # which load while the first trial runs
             self._idle.append(self._open(replace(job, forks=True)))
 
     def close(self) -> None:
@@ -91,7 +94,7 @@ class ScriptTrials:
             if self._launcher.stopping.is_set():
                 raise KeyboardInterrupt
             self._launcher.progress.show(f"{'sizing' if job.unbounded else 'trying'} {what}")
-            may_fork = self._may_fork and job.source.changes.backend != "jax"
+            may_fork = self._may_fork and job.source.changes.backend in (None, "tensorflow")
             slot = self._take_slot() if may_fork else self._open(job)
             with ExitStack() as stack:
                 stack.push(slot.stack)
@@ -142,7 +145,7 @@ def _trial(job: Job, measured: Measurement, folder: Path) -> Trial:
     assert isinstance(job.source, Script) and measured.script
     facts, log = measured.script, scan_log(folder / LOG_FILE)
     misfit = measured.outcome if measured.error is not None else "ok"
-    misfit = "out_of_memory" if count_refusals(log) else misfit
+    misfit = "out_of_memory" if count_failures(Notes(job, measured), log) else misfit
     if job.unbounded or misfit != "ok" or facts.error:
         ended_well = misfit == measured.outcome == "ok"
         peaks = [device.peak_bytes for device in measured.devices] if ended_well else []

@@ -168,6 +168,8 @@ class ScriptSubject:
         elif not row.max_batch:
             pool = format_size(search.room)
             row.reason = f"One sample does not fit in a pool of {pool}. See why with `tfmem run`."
+        elif measured.backend == "torch" and not is_rough and search.reach < _SURE_REACH:
+            row.reason = "Larger ones failed from fragmentation. Try --expandable_segments."
         elif not (search.is_compiled or is_rough) and search.reach < _SURE_REACH:
             row.reason = (
                 "Larger ones failed with room to spare, from fragmentation or TensorFlow's "
@@ -179,23 +181,34 @@ class ScriptSubject:
     def open_remedies(self) -> list[str]:
         measured, changes, training = self._measured, self._script.changes, self._facts.training
         trains, on_jax = self._facts.steps, measured.backend == "jax"
+        on_torch = measured.backend == "torch"
         on_keras_3 = training.fits and "tf-keras" not in measured.versions
         open_to = {
-            "xla": not measured.step_compiled and (training.fits or training.functions),
+            "expandable_segments": on_torch and not changes.expandable_segments,
+            "xla": not (measured.step_compiled or on_torch)
+            and (training.fits or training.functions),
             "noxla": measured.step_compiled and not on_jax,
-            "tensorflow": on_keras_3 and on_jax,
+            "tensorflow": on_keras_3 and (on_jax or on_torch),
             "jax": on_keras_3 and not on_jax and has_jax(self.job.target.python),
-            "mixed_precision": training.first_layer and not changes.mixed_precision,
+            "mixed_precision": training.may_be_mixed and not changes.mixed_precision,
             ACCUMULATION: trains and changes.gradient_accumulation == 1,
             "recompute": trains and not changes.recompute,
             "lighter_optimizer": trains and not changes.lighter_optimizer,
         }
+        if on_torch:  # where a remedy that the script has no place for is not offered
+            open_to[ACCUMULATION] = open_to[ACCUMULATION] and training.may_accumulate
+            open_to["lighter_optimizer"] = open_to["lighter_optimizer"] and training.may_be_lighter
+            open_to["recompute"] = (
+                open_to["recompute"] and training.may_recompute and not training.fits
+            )
         return [name for name in REMEDIES if open_to.get(name)]
 
     def with_remedies(self, names: Sequence[str], parts: int) -> "ScriptSubject":
         changes = self._script.changes
         for name in names:
-            if name in _NEED_FIT and not self._facts.training.fits:
+            if name in _NEED_FIT and not (
+                self._facts.training.fits or self._measured.backend == "torch"
+            ):
                 raise TfmemError(
                     f"It needs `fit`. In a loop of your own, use tfmem.remedies.{_NEED_FIT[name]}."
                 )

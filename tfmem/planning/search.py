@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tfmem.capture.plans import Row, with_headroom
-from tfmem.capture.verdicts import ReasonId, Verdict
+from tfmem.capture.verdicts import UNSURE, ReasonId, Verdict
 from tfmem.planning.subject import OUT_OF_MEMORY, Trial
 from tfmem.units import MIB
 
@@ -24,7 +24,7 @@ _PAST_REMATERIALISING = 2.2  # times the pool: short of this XLA holds the need 
 # algorithms, so the need can stay just above the pool for a long way.
 _SHARES = (0.97, 0.9, 0.75, 0.6, 0.5, 0.5, 0.25, 0.25)
 _NEAR_THE_LIMIT: tuple[ReasonId, ...] = (
-    "xla_scratch",
+    *UNSURE,
     "threads_overlap",
     "card_size",
     "guessed_workspace",
@@ -207,13 +207,13 @@ class BatchSearch:
         row.recommended_batch, row.is_compiled = with_headroom(largest), self.is_compiled
         row.reach = self.reach
         if largest:
-            is_settled = is_rough and not self.tried[largest].verdict.has("xla_scratch")
+            is_settled = is_rough and not self.tried[largest].verdict.has(*UNSURE)
             trial = self.tried[largest] if is_settled else self.examined(largest)
             row.verdict, row.peak_bytes = trial.verdict, list(self.tried[largest].peaks)
             row.invented_ops = list(trial.invented_ops)
         else:
             row.verdict = self.verdict_at(1)
-        if row.verdict.has("xla_scratch"):
+        if row.verdict.has(*UNSURE):
             row.sure_batch, row.why_unsure = self._sure_batch(largest)
             row.recommended_batch = min(row.recommended_batch, row.sure_batch or largest)
         if row.verdict.has("card_size"):
@@ -232,9 +232,10 @@ class BatchSearch:
             trial = self.examined(batch)
             if trial.scratch and trial.scratch.is_assumed:
                 return None, trial.why_unsure or "its trial with cuDNN ran out of memory."
-            if trial.holds and not trial.verdict.has("xla_scratch"):
+            if trial.holds and not trial.verdict.has(*UNSURE):
                 return batch, None
-            need = trial.scratch.most_needed if trial.scratch else int(self.room * 1.1)
+            scratch = trial.scratch
+            need = scratch.most_needed + scratch.margin if scratch else int(self.room * 1.1)
             aim = int(batch * share * (self.room - self.base) / (need - self.base))
             if (batch := min(batch - 1, max(aim, 1))) < 1:
                 break

@@ -26,7 +26,8 @@ class VariedBatches:
         advice = (
             "Have the script use the argument at {batch} as the size of its training batches."
             if self._script.takes_batch
-            else "tfmem can vary only the `batch_size` of `fit` on arrays and `tf.data`'s `batch`. "
+            else "tfmem can vary only the `batch_size` of `fit` on arrays, `tf.data`'s `batch` and "
+            "a DataLoader's `batch_size`. "
             "Have the script take the size as an argument, and write {batch} there."
         )
         raise UsageError(

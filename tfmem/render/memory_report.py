@@ -3,10 +3,11 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from tfmem.analysis import comparison, findings, groups
 from tfmem.analysis.generation import cache_copies, holds_copies
-from tfmem.capture.layout import PAGE_FILE
+from tfmem.capture.layout import PAGE_FILE, SNAPSHOT_FILE
 from tfmem.capture.records import Capture, Category, Device
 from tfmem.capture.store import Run
 from tfmem.render import wording
@@ -146,6 +147,12 @@ def _files(runs: Sequence[Run]) -> Iterator[Block]:
     if pages := [run.capture_dir / PAGE_FILE for run in runs if run.capture_dir]:
         yield Block("heading", "Saved with a page that has the timeline and every layer:")
         yield from (Block("code", printable(str(page))) for page in pages)
+    snapshots = (run.capture_dir / SNAPSHOT_FILE for run in runs if run.capture_dir)
+    if found := list(filter(Path.exists, snapshots)):
+        yield Block(
+            "heading", "To see it in PyTorch's memory viewer, pytorch.org/memory_viz, open:"
+        )
+        yield from (Block("code", printable(str(each))) for each in found)
     if folders := [printable(shlex.quote(str(run.profile_dir))) for run in runs if run.profile_dir]:
         yield Block("heading", "To see it in TensorBoard, under Profile > Memory Profile:")
         yield from (Block("code", f"tensorboard --logdir {folder}") for folder in folders)

@@ -11,6 +11,7 @@ from tfmem.analysis.groups import fullest_device
 from tfmem.analysis.verdict import growth_to_blame, verdict_of
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import ScriptFacts
+from tfmem.capture.verdicts import UNSURE
 from tfmem.capture.workload import Workload
 from tfmem.job.source import spell_flag
 from tfmem.render.blocks import Block
@@ -24,7 +25,7 @@ def next_step(capture: Capture, cause: Finding | None) -> list[Block]:
     if capture.is_foreign or verdict.has("script_failed"):
         return []
     again, plan = _commands(capture, device)
-    is_short = verdict.has("xla_scratch", "swaps_to_host") or verdict.does_not_fit
+    is_short = verdict.has(*UNSURE, "swaps_to_host") or verdict.does_not_fit
     if verdict.has("no_room_for_constants"):  # whose reason has the fix
         return _step("To check your fix:", again)
     if not is_short or device.kind == "cpu":

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
 from tfmem.capture.records import ModelFacts
 from tfmem.capture.verdicts import Verdict
-from tfmem.job.shardings import setup_code
+from tfmem.job.shardings import setup_code, torch_setup_code
 from tfmem.render.blocks import Block
 from tfmem.render.remedies_report import best_remedies, remedy_blocks
 from tfmem.render.wording import SOURCES, doubts, measured_on
@@ -120,7 +120,8 @@ def _doubt(row: Row) -> str:
     if row.sure_batch >= row.max_batch:
         return text
     sure = f"A batch of {row.sure_batch:,} is" if row.sure_batch else "No batch was found to be"
-    return f"{text} {sure} sure, whichever algorithms win."
+    chance = "with any context" if row.verdict.has("context_size") else "whichever algorithms win"
+    return f"{text} {sure} sure, {chance}."
 
 
 def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
@@ -234,9 +235,17 @@ def _how_many_cards(answers: Answers) -> Iterator[Block]:
             word = verdict.word.replace("_", " ")
             table.append([row.card, str(row.gpus), way, word, _cell(row), whole])
         yield Block("table", rows=table, names=4)
-        if best and best.gpus > 1 and not answers.script and answers.workload.backend == "jax":
-            yield Block("heading", "To set that up, put this before the model is built:")
-            yield Block("code", setup_code(best.sharding, best.gpus))
+        if (
+            best
+            and best.gpus > 1
+            and not answers.script
+            and answers.workload.backend != "tensorflow"
+        ):
+            when, code = "before", setup_code(best.sharding, best.gpus)
+            if answers.workload.backend == "torch":
+                when, code = "after", torch_setup_code(best.sharding)
+            yield Block("heading", f"To set that up, put this {when} the model is built:")
+            yield Block("code", code)
         for row, verdict in zip(rows, verdicts, strict=True):
             if verdict.is_unknown:
                 yield Block("item", f"{row.gpus} x {row.card}: It ran, but {_settled(verdict)}")

@@ -19,7 +19,9 @@ def picture(capture: Capture, with_table: bool = True) -> Iterator[Block]:
             yield Block("text", why)
         return
     pools = {"greedy": device.greedy_pool_bytes}
-    if capture.memory_policy:
+    if capture.backend == "torch":
+        pools = {"PyTorch": device.pool_bytes}
+    elif capture.memory_policy:
         pools[capture.memory_policy] = device.pool_bytes
     bars, rows, live = {}, [["", *_PARTS, "nvidia-smi"]], device.peak_bytes
     for policy, pool in pools.items():
@@ -49,6 +51,8 @@ def _why(capture: Capture, device: Device) -> str:
 def _why_more(capture: Capture, device: Device) -> str:
     pool = device.greedy_pool_bytes
     is_growing = capture.memory_policy == "growth" and not capture.memory_limit_bytes
+    if capture.backend == "torch":
+        return f"PyTorch reserves {format_size(device.pool_bytes)}, and keeps what it has freed."
     if capture.grows_by_default and is_growing and device.process_bytes:
         return (
             f"nvidia-smi shows {format_size(device.process_bytes)}, as "

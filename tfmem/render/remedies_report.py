@@ -45,9 +45,8 @@ def as_code(edits: Sequence[Edit]) -> str:
     for (file, line, replaces), group in itertools.groupby(
         edits, lambda edit: (PurePath(edit.file).name, edit.line, edit.replaces)
     ):
-        lines.append(
-            f"# {file}, " + (f"line {line}, as {replaces}:" if replaces else f"before line {line}:")
-        )
+        place = f"line {line}, as {replaces}" if replaces else f"before line {line}"
+        lines += [f"# {file}, {place}:"] if file else []
         lines += (edit.code for edit in group)
     return "\n".join(lines)
 
@@ -69,7 +68,7 @@ def remedy_blocks(answers: Answers, details: bool) -> Iterator[Block]:
     tried: list[Row | RemedyResult] = [plain, *answers.remedies]
     if any(each.max_batch and each.max_batch != each.sure_batch for each in tried):
         yield Block(
-            "note", "A sure batch fits whichever algorithms XLA picks; a larger one may not."
+            "note", "A sure batch fits in the worst case of what is assumed; a larger one may not."
         )
     # One screen has the code of the best remedy alone, unless that of a set stands above.
     helpful = [each for each in answers.remedies if each.helps]

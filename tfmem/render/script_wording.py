@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tfmem.analysis.verdict import how_to_compute
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import ScriptFacts, ScriptPhase
 from tfmem.text import join_words, plural
@@ -67,6 +68,10 @@ def script_notes(capture: Capture) -> list[str]:
             f"The script asks for XLA_PYTHON_CLIENT_ALLOCATOR={script.allocator}, and was measured "
             "under the BFC allocator. Its arrays are the same; the pool and the slack are BFC's."
         )
+    elif script.allocator and capture.backend == "torch":
+        is_simulated = capture.devices[0].kind == "simulated"
+        how = "was measured under PyTorch's own" if is_simulated else "so tells only its peak"
+        notes.append(f"The script asks for the allocator {script.allocator}, and {how}.")
     elif script.allocator:
         notes.append(_other_allocator(script.allocator, capture.devices[0].kind == "simulated"))
     if script.skipped_lines:
@@ -87,7 +92,7 @@ def script_notes(capture: Capture) -> list[str]:
         lines = _some(script.invented_reads, len(script.invented_reads))
         notes.append(
             f"Numbers that the script took from the card were never computed (at {lines}). If "
-            "it chose a size or a branch by them, check with --device=cpu."
+            f"it chose a size or a branch by them, check {how_to_compute(capture.backend)}."
         )
     return notes
 

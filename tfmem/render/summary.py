@@ -11,6 +11,7 @@ from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import ScriptFacts
 from tfmem.capture.store import Run
+from tfmem.capture.verdicts import UNSURE
 from tfmem.capture.workload import Workload
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.version import JSON_FORMAT
@@ -95,7 +96,7 @@ def _device(capture: Capture, device: Device) -> dict[str, Any]:
         "peak_range_bytes": spread and [spread.low, spread.high],
         "steady_peak_bytes": device.steady_peak_bytes,
         "lifetime_peak_bytes": device.lifetime_peak_bytes,
-        "may_not_fit": verdict_of(alone).has("xla_scratch"),
+        "may_not_fit": verdict_of(alone).has(*UNSURE),
         "peak": device.peak,
         "collective_bytes": groups.collective_bytes(device),
         "slack_bytes": device.slack_bytes,

@@ -19,6 +19,7 @@ SOURCES = {"gpu": "measured", "simulated": "simulated", "cpu": "measured on the 
 _LIBRARIES = {
     "tensorflow": "TensorFlow",
     "jax": "JAX",
+    "torch": "PyTorch",
     "keras": "Keras",
     "tf-keras": "tf-keras",
     "keras-hub": "KerasHub",
@@ -142,6 +143,10 @@ def setup(capture: Capture) -> str:
     workload, model = capture.workload, capture.model
     parts = [f"{format_count(model.parameters)} parameters"] if model.parameters else []
     compiled = f"XLA compiled {capture.compiled}" if capture.compiled else "no XLA"
+    if capture.backend == "torch":
+        compiled = "with torch.compile" if capture.compiled else "eager"
+        ranks = capture.devices[0].ranks
+        parts += [f"measured as rank 0 of {ranks} on a fake process group"] if ranks > 1 else []
     if capture.script:
         known = [] if capture.script.ending == "killed" else [compiled]
         known += ["on JAX"] if capture.backend == "jax" else []
@@ -193,7 +198,14 @@ def caveats(capture: Capture, device: Device) -> list[str]:
         notes.append("NVML cannot see this process, so its use is the rise in the whole card's.")
     elif device.kind == "gpu" and device.process_bytes is None:
         notes.append("NVML cannot see this process or its card, so the context is unknown.")
-    if capture.memory_policy == "growth":
+    if capture.backend == "torch":
+        notes.append('PyTorch calls the pool "reserved" and the live tensors "allocated".')
+        if (pinned := device.pinned_pool_bytes) is not None:
+            gaps = format_mib(max(pinned - device.peak_bytes, 0))
+            notes.append(
+                f"Of the idle pool, {gaps} is fragmentation, and the rest can be released."
+            )
+    elif capture.memory_policy == "growth":
         notes.append("The greedy pool is the allocator's limit; this run took only what it needed.")
     elif capture.memory_policy == "greedy":
         notes.append("For the figure under growth, run with --memory_policy=growth.")
@@ -255,7 +267,8 @@ def frozen_weights(capture: Capture) -> str | None:
 
 def op_order(capture: Capture) -> str:
     """What one run cannot tell of another, unless XLA has fixed the order of the step's ops."""
-    if capture.is_foreign or capture.mode == "load" or capture.step_compiled:
+    is_ordered = capture.step_compiled or capture.backend == "torch"
+    if capture.is_foreign or capture.mode == "load" or is_ordered:
         return ""
     return (
         "Independent ops run in no fixed order, and tfmem saw only this run's. Another order can "
@@ -267,6 +280,8 @@ def paste_line(capture: Capture) -> tuple[str, str] | None:
     """Advice, and the line that follows it."""
     has_own = capture.script and capture.script.own_settings
     if capture.outcome != "ok" or capture.is_foreign or has_own or not capture.devices[0].phases:
+        return None
+    if capture.backend == "torch":  # which preallocates nothing
         return None
     limit, device = capture.memory_limit_bytes, fullest_device(capture)
     if not limit and device.peak_bytes > (device.greedy_pool_bytes or math.inf) * MOSTLY_USED:

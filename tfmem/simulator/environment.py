@@ -40,6 +40,11 @@ _LIBRARY_NAMES = (
     "libcufft.so.12",
     "libcusolver.so.12",
 )
+# PyTorch links these too. They lie apart, since TensorFlow and cuDNN would try to use some.
+PYTORCHS_NAMES = (
+    *("libcufile.so.0", "libcusparseLt.so.0", "libcurand.so.10", "libnvshmem_host.so.3"),
+    *(f"lib{name}.so.{cuda}" for name in ("cupti", "nvrtc") for cuda in (12, 13)),
+)
 
 # XLA asks ptxas for its version, and for the newest PTX it takes by giving it one too new.
 _PTXAS = """#!/bin/sh
@@ -109,7 +114,8 @@ def simulated_environment(
 ) -> Iterator[dict[str, str]]:
     """Variables for a child process, good until the block ends."""
     with TemporaryDirectory(prefix="tfmem-driver-", dir=plain_temporary_root()) as folder:
-        for name in _LIBRARY_NAMES:
+        Path(folder, "pytorch").mkdir()
+        for name in (*_LIBRARY_NAMES, *(f"pytorch/{each}" for each in PYTORCHS_NAMES)):
             Path(folder, name).symlink_to(DRIVER)
         compiler = _make_compiler(Path(folder, "compiler"))
         variables = {**base, **card_variables(card, count, context_bytes, others_bytes)}
@@ -119,6 +125,7 @@ def simulated_environment(
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
         # TensorFlow's trial of an engine would else copy its output, which the model does not need.
         variables["TF_DISABLE_RZ_CHECK"] = "1"
+        variables["USE_PYTORCH_KERNEL_CACHE"] = "0"  # or real runs would load kernels with no code
         variables[_PREFIX + "XLA_FLAGS"] = (
             f"--xla_gpu_cuda_data_dir={compiler} "
             "--xla_gpu_enable_command_buffer= "  # CUDA graphs are not modelled

@@ -21,6 +21,8 @@ fatal_errors: list[Exception] = []  # kept, as a script's bare `except` could sw
 log_descriptor = 2
 is_real_run = False  # whether a script's results are real, so that no fault of tfmem's may stop it
 
+is_being_compiled: Callable[[], bool] = bool  # true only to torch.compile, as it reads a hook
+
 _NO_RESULT = object()
 
 
@@ -79,7 +81,7 @@ def hooked(original: Any, hook: Hook, name: str, is_vital: bool = False) -> Call
 
     def stand_in(*arguments: Any, **options: Any) -> Any:
         nonlocal is_on
-        if not is_on:
+        if is_being_compiled() or not is_on:
             return original(*arguments, **options)
         call = Call(original, arguments, options)
         try:

@@ -1,10 +1,10 @@
 """What passes between a script's monitor and a backend, which only reports and obeys."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tfmem.capture.scripts import ScriptFacts, ScriptPhase
+from tfmem.capture.scripts import ScriptFacts, ScriptPhase, Spot
 from tfmem.units import MIB
 from tfmem.worker.session import Backend
 
@@ -52,6 +52,7 @@ class Compilation(NamedTuple):
     words: str | None
     step: bool = False
     calls: bool = False  # some calls of a model, such as `predict`, if not its training step
+    models: Sequence[Any] = ()  # that were called, other than Keras's
 
 
 class Events(Protocol):
@@ -59,6 +60,11 @@ class Events(Protocol):
 
     facts: ScriptFacts  # in which it may note what it sees
     stretch: str  # the name of the part of the trace that is under way
+
+    training_steps: int
+
+    def note_spot(self, spots: list[Spot], model: Any) -> None:
+        """Adds the line that is running, or for a model that of its loop, as a remedy's place."""
 
     @property
     def phase(self) -> ScriptPhase: ...

@@ -12,7 +12,7 @@ from tfmem.errors import TfmemError
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Job, Measurement, Unmeasured
 from tfmem.job.source import Script
-from tfmem.job.versions import has_jax, what_jax_lacks
+from tfmem.job.versions import has_jax, what_is_lacking
 from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SLIGHT_BYTES
@@ -20,6 +20,7 @@ from tfmem.worker.keras.calls import KerasCalls
 from tfmem.worker.keras.layer_calls import is_keras_3
 from tfmem.worker.monitor import Monitor
 from tfmem.worker.patches import KERAS_CONFIG, after_import, patch
+from tfmem.worker.trainer import Trainers
 
 
 def _keras_backend() -> str:
@@ -49,15 +50,17 @@ class Frameworks:
         if job.source.changes.backend:
             sys.meta_path.insert(0, _ChosenBackend(job.source.changes.backend))
         self._keras = KerasCalls(job, facts, self._monitors, self._monitor_of)
+        Trainers(job.source, facts, self._monitors)
         after_import("tensorflow", self._on_tensorflow)
         after_import(KERAS_CONFIG, self._on_keras)
         after_import("jax", self._on_jax)
+        after_import("torch", self._on_torch)
         for name in BACKENDS:
             patch(f"start_{name}", functools.partial(self._on_start, name))
 
     def _monitor(self, name: str) -> Monitor | None:
         is_new = name not in self._monitors and os.getpid() == self._pid
-        if is_new and (name != "jax" or has_jax()):
+        if is_new and not what_is_lacking(name, None):
             self._monitors[name] = Monitor(name, *self._arguments)
         return self._monitors.get(name)
 
@@ -66,18 +69,21 @@ class Frameworks:
         return self._monitor(name) if name in BACKENDS else None
 
     def _on_tensorflow(self, _: Any) -> None:
-        if _keras_backend() != "jax":  # under which TensorFlow only reads data
+        if _keras_backend() not in ("jax", "torch"):  # under which TensorFlow only reads data
             self._monitor("tensorflow")
 
     def _on_jax(self, _: Any) -> None:
         if has_jax():
             part_of("jax", "on_import").prepare(self._arguments[0])
 
+    def _on_torch(self, _: Any) -> None:
+        self._monitor("torch")
+
     def _on_keras(self, config: Any) -> None:
         if config.backend() not in BACKENDS:
             patch("make_layer", self._refuse_layer)  # as Keras may be imported and never used
-        elif config.backend() != "tensorflow":  # whose own import is still to come
-            self._monitor(config.backend())
+        elif config.backend() == "jax":  # the others get theirs as they are imported
+            self._monitor("jax")
 
     def _refuse_layer(self, call: Call) -> Any:
         if isinstance(call.arguments[0], sys.modules["keras"].layers.Layer):
@@ -90,8 +96,12 @@ class Frameworks:
         self._started.add(name)
         is_tensorflow = name == "tensorflow"
         monitor = self._monitors.get(name) if is_tensorflow else self._monitor(name)
-        # A script may hide the card from TensorFlow in order to leave it to JAX.
-        return monitor.open(start, is_tensorflow and has_jax()) if monitor else start()
+        # A script may hide the card from TensorFlow in order to leave it to another.
+        return (
+            monitor.open(start, is_tensorflow and (has_jax() or "torch" in sys.modules))
+            if monitor
+            else start()
+        )
 
     def finish(self, error: BaseException | None) -> Measurement | Unmeasured:
         facts, monitors = self._facts, self._monitors
@@ -116,14 +126,15 @@ class Frameworks:
                 # Only tfmem has kept its pool small, unless the script has settings of its own.
                 facts.tensorflow_is_greedy = not other.session.devices.own_settings
             other.discard()
-        return self._keras.finish(chosen.finish(error))
+        return self._keras.finish(chosen.finish(error), chosen.models)
 
 
 def _why_refused(error: BaseException | None, python: str | None) -> str | None:
     name, missing = _keras_backend(), getattr(error, "name", None)
-    is_plain_jax = "jax" in sys.modules and "tensorflow" not in sys.modules
-    if (name == "jax" or missing == "jax" or is_plain_jax) and (lack := what_jax_lacks(python)):
-        return f"The script runs on JAX, for which tfmem needs {lack}"
+    for other in BACKENDS[1:]:
+        is_plain = other in sys.modules and "tensorflow" not in sys.modules
+        if (other in (name, missing) or is_plain) and (lack := what_is_lacking(other, python)):
+            return f"The script runs on {FRAMEWORKS[other]}, for which tfmem needs {lack}"
     if name in BACKENDS:
         return None
     return (

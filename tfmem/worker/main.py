@@ -12,6 +12,7 @@ from tfmem.job.channel import Channel, channel_to_parent
 from tfmem.job.protocol import Job, Opened, Refusal
 from tfmem.job.source import HubModel, Script
 from tfmem.job.versions import require_tf_keras, require_tf_models
+from tfmem.simulator import pytorch
 from tfmem.simulator.environment import is_simulated, outrank_nvidias_libraries
 from tfmem.simulator.file_shield import require_shield
 from tfmem.worker import error_boundary, patches  # noqa: F401 (it checks each library's names)
@@ -21,6 +22,7 @@ def _do(job: Job, folder: Path, channel: Channel) -> None:
     confined = require_shield() if job.kind == "simulated" and job.source.runs_users_code else True
     if is_simulated():
         outrank_nvidias_libraries()
+        pytorch.load_with_its_import()
     if isinstance(job.source, Script) and job.purpose == "script":
         from tfmem.worker.frameworks import Frameworks
         from tfmem.worker.script.forks import fork_for_each_job

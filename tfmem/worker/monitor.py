@@ -8,13 +8,13 @@ import shutil
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from tfmem.capture.layout import PROFILE_FOLDER
-from tfmem.capture.scripts import PhaseKind, Sample, ScriptFacts, ScriptPhase
+from tfmem.capture.scripts import PhaseKind, Sample, ScriptFacts, ScriptPhase, Spot
 from tfmem.device.cards import CONTEXT_RANGE_BYTES
 from tfmem.device.size_errors import is_op_error, outcome_of, outcome_on_card
 from tfmem.errors import NoDeviceError, TfmemError
@@ -30,9 +30,10 @@ from tfmem.worker.error_boundary import Call, EnoughSteps, guarded
 from tfmem.worker.events import SETUP, Batches, Watcher
 from tfmem.worker.script import feeds
 from tfmem.worker.script.padding import padding
-from tfmem.worker.script.phases import Phases
+from tfmem.worker.script.phases import Phases, place_of_call, place_of_loop
 from tfmem.worker.script.sampling import Sampler, host_bytes
 from tfmem.worker.script.shortening import Shortening
+from tfmem.worker.script.spots import add_spot, name_of, spot_at
 from tfmem.worker.script.tracing import Tracer
 from tfmem.worker.session import Session
 
@@ -74,6 +75,8 @@ class Monitor:
         self._told = 0.0  # when the user last heard of progress
         self._unraised_error = functools.cache(self._wait_for_the_device)
         self.watcher: Watcher = part_of(backend, "events").ScriptWatcher(self, job)
+        self._cannot_reset = backend != "tensorflow"  # its count of the peak, for each phase
+        self.models: Sequence[Any] = ()  # once it has finished
         if self.shortening:
             self.shortening.watcher = self.watcher
         if hasattr(os, "register_at_fork"):
@@ -206,8 +209,14 @@ class Monitor:
 
     def _end_reading(self, completed: bool) -> None:
         self.session.end_phase(self.stretch, completed)
-        if self.stretch != SETUP and self._phases.calls:
+        if self.stretch != SETUP and (
+            self._phases.calls or (self._cannot_reset and place_of_loop())
+        ):
             self._in_calls.append((self.session.phases[-1], self.phase))
+
+    def note_spot(self, spots: list[Spot], model: Any) -> None:
+        for place in place_of_call()[:1] if model is None else place_of_loop()[-1:]:
+            add_spot(spots, spot_at(*place, "" if model is None else name_of(model)))
 
     def trains_on(self, inputs: Any) -> None:
         if self._job.is_trial and not self.is_in_keras_call:
@@ -324,6 +333,7 @@ class Monitor:
         facts.steps, facts.calls_at_once = self.training_steps, self._phases.most_threads
         facts.invented_reads = list(uncomputed.reads)
         compilation = self.watcher.finish()
+        self.models = compilation.models
         self._sampler.finish(facts)
         for trace in self._own_folder.glob(PROFILE_FOLDER):
             trace.rename(self._folder / PROFILE_FOLDER)

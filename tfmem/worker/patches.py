@@ -27,10 +27,15 @@ _FILES = _TF + "lib.io._pywrap_file_io:"
 _OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer."
 _TRAINER = "keras.src.backend.tensorflow.trainer:Trainer|TensorFlowTrainer."  # by release
 _JAX_TRAINER = "keras.src.backend.jax.trainer:Trainer|JAXTrainer."
+_TORCH_TRAINER = "keras.src.backend.torch.trainer:Trainer|TorchTrainer."
+_MODULE = "torch.nn.modules.module:Module."
+_LOADER = "torch.utils.data.dataloader:DataLoader."
+_C10D = "torch.distributed.distributed_c10d:"
 _DISTRIBUTED = _TF + "distribute.input_lib:"
 _VARIABLE = "keras.src.backend.common.variables:Variable|KerasVariable."
 _QUANTIZERS = "keras.src.quantizers"
 _OLDER_VJP = "jax._src.api:_vjp"  # which `grad` calls in JAX 0.7
+_NEWER_RESET = "torch._C:_accelerator_resetPeakStats"
 _KERASES = ("keras", "tf_keras")
 _UNIQUE = ("unique", "unique_v2", "unique_with_counts", "unique_with_counts_v2")
 
@@ -55,9 +60,10 @@ TARGETS = {
     "call_graph": [_FUNCTIONS + "concrete_function:ConcreteFunction._call_flat"],
     "enter_tape": ["tensorflow:GradientTape.__enter__"],
     "gradient": ["tensorflow:GradientTape.gradient"],
-    "fit": [_TRAINER + "fit", _JAX_TRAINER + "fit", "tf_keras:Model.fit"],
-    "evaluate": [_TRAINER + "evaluate", _JAX_TRAINER + "evaluate", "tf_keras:Model.evaluate"],
-    "predict": [_TRAINER + "predict", _JAX_TRAINER + "predict", "tf_keras:Model.predict"],
+    **{
+        name: [each + name for each in (_TRAINER, _JAX_TRAINER, _TORCH_TRAINER, "tf_keras:Model.")]
+        for name in ("fit", "evaluate", "predict")
+    },
     "keras_data": ["keras.src.trainers.epoch_iterator:EpochIterator.__init__"],
     "tf_keras_data": [
         "tf_keras.src.engine.data_adapter:DataHandler._configure_dataset_and_inferred_steps"
@@ -136,7 +142,7 @@ TARGETS = {
     "call_statelessly": ["keras:layers.Layer.stateless_call"],
     "make_keras_variable": [_VARIABLE + "__init__"],
     **{
-        f"{kind}_on_batch": [f"{_JAX_TRAINER}{kind}_on_batch"]
+        f"{kind}_on_batch": [f"{each}{kind}_on_batch" for each in (_JAX_TRAINER, _TORCH_TRAINER)]
         for kind in ("train", "test", "predict")
     },
     **{
@@ -144,6 +150,27 @@ TARGETS = {
         for kind in ("train", "test", "predict")
         for edge in ("begin", "end")
     },
+    "start_torch": ["torch._C:_cuda_init"],
+    "limit_torch": ["torch._C:_cuda_setMemoryFraction"],
+    "reset_torch_peak": ["torch._C:_cuda_resetPeakMemoryStats", _NEWER_RESET],
+    "record_history": ["torch.cuda.memory:_record_memory_history"],
+    "make_module": [_MODULE + "__init__", _MODULE + "__setstate__"],
+    "call_module": [_MODULE + "_call_impl"],
+    "add_parameter": [_MODULE + "register_parameter"],
+    "run_backward": ["torch.autograd:_engine_run_backward"],
+    "make_optimizer": ["torch.optim.optimizer:Optimizer.__init__"],
+    "make_loader": [_LOADER + "__init__"],
+    "start_loader": [_LOADER + "__iter__"],
+    "skip_frame": ["torch._dynamo.trace_rules:check"],
+    "compile_torch": ["torch._inductor.compile_fx:compile_fx"],
+    "run_compiled_torch": ["torch._inductor.output_code:CompiledFxGraph.__call__"],
+    "join_ranks": [_C10D + "init_process_group", "torch.distributed:init_process_group"],
+    "make_group": [_C10D + "_new_process_group_helper"],
+    "spawn_ranks": ["torch.multiprocessing.spawn:start_processes"],
+    "set_trainer_up": ["transformers.training_args:TrainingArguments.__post_init__"],
+    "begin_trainer": ["transformers.trainer_callback:CallbackHandler.on_train_begin"],
+    "end_trainer_step": ["transformers.trainer_callback:CallbackHandler.on_step_end"],
+    "feed_trainer": ["transformers.trainer:Trainer.get_batch_samples"],
     "push_with_git": ["huggingface_hub.repository:Repository.git_push"],
     "save_safetensors": ["safetensors:serialize_file"],
     "open_safetensors": ["transformers.modeling_tf_utils:safe_open"],
@@ -162,7 +189,13 @@ TARGETS = {
 }
 # The first two only save time, and an older Keras lacks them. The last is asked of any JAX.
 _OPTIONAL = {*TARGETS["quantize_groups_on_host"], *TARGETS["pack_on_host"], *TARGETS["start_jax"]}
-_OPTIONAL |= {_OLDER_VJP, *TARGETS["make_jitted"], *TARGETS["join_hosts"]}  # as are these
+_OPTIONAL |= {*TARGETS["feed_trainer"]}  # which transformers has had since 4.46
+_OPTIONAL |= {
+    _OLDER_VJP,
+    _NEWER_RESET,
+    *TARGETS["make_jitted"],
+    *TARGETS["join_hosts"],
+}  # as are these
 
 _ready: set[str] = set()  # libraries whose import has finished
 _patches: list[tuple[str, Callable[[Any], Any]]] = []  # each target, and how to wrap its original
@@ -178,6 +211,12 @@ def patch(name: str, hook: Hook, is_vital: bool = False) -> None:
         _patches.append((target, lambda original: hooked(original, hook, name, is_vital)))
         if _library(target) in _ready:
             _replace(*_patches[-1])
+
+
+def patch_method(kind: type, name: str, hook: Hook) -> None:
+    """As `patch`, for a class that is known only once a script has used it, or that inherits it."""
+    original = getattr(kind, name)
+    setattr(kind, name, functools.wraps(original)(hooked(original, hook, name)))
 
 
 def after_import(module: str, action: Callable[[Any], None], is_vital: bool = False) -> None:
@@ -207,7 +246,7 @@ def _find(target: str) -> tuple[Any, str] | None:
 
 def _is_needed(target: str) -> bool:
     """Not those of another backend of Keras's, which it would take an import to find."""
-    backend = re.match(r"keras\.src\.backend\.(tensorflow|jax)", target)
+    backend = re.match(r"keras\.src\.backend\.(tensorflow|jax|torch)", target)
     return not backend or backend[1] == sys.modules["keras"].backend.backend()
 
 
@@ -223,8 +262,10 @@ def _replace(target: str, wrap: Callable[[Any], Any]) -> None:
 
 def _check_and_patch(library: str, _: Any) -> None:
     for target in (each for targets in TARGETS.values() for each in targets):
-        # TensorFlow imports any JAX that it finds, which is no reason to insist on its version.
-        if _library(target) == library and not target.startswith("jax"):
+        # Libraries import any JAX or PyTorch that they find, so these are checked only when used.
+        if _library(target) == library and not target.startswith(
+            ("jax", "torch", "transformers.t")
+        ):
             _find(target)
     _ready.add(library)
     for target, wrap in _patches:

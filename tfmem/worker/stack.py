@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 _TFMEM = str(Path(__file__).parents[1])
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "tensorboard")
-_BESIDE = ("keras_hub", "jax", "jaxlib", "jax_plugins")
+_BESIDE = ("keras_hub", "jax", "jaxlib", "jax_plugins", "torch", "torchvision")
 _LIBRARIES = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     *(entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))),
@@ -28,6 +28,8 @@ _TENSOR_PLUMBING = (
     *("tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"),
     *("tensorflow.python.distribute.values", "keras.src.backend.tensorflow.core"),
     *("jax._src.array", "jax._src.api", "jax._src.tree_util", "jax._src.numpy.array_methods"),
+    *("torch._tensor", "torch._ops", "torch.utils._device", "torch.overrides", "torch.functional"),
+    "torch._jit_internal",
 )
 
 

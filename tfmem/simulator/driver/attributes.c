@@ -2,7 +2,7 @@
  *
  * TensorFlow sizes its launches from these and XLA picks its fusions. Limits that
  * follow from the compute capability are NVIDIA's published ones; those that only
- * bear on speed (clocks, bus, multiprocessors) are a V100's for every card.
+ * bear on speed (clocks, bus, multiprocessors) are a V100's for every card, unless PyTorch asks.
  */
 #include "simulator.h"
 
@@ -56,7 +56,7 @@ int device_attribute(int attribute, int ordinal)
     case L2_BYTES:
         return 6 * MIB;
     case MULTIPROCESSORS:
-        return 80;
+        return pytorch.multiprocessors ?: 80;
     case THREADS_PER_MULTIPROCESSOR:
         return 2048;
     case PCI_BUS:

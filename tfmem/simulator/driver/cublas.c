@@ -1,4 +1,4 @@
-/* libcublas and libcublasLt. TensorFlow allocates every operand and workspace itself. */
+/* libcublas and libcublasLt. The framework allocates every operand and workspace itself. */
 #include <string.h>
 
 #include "simulator.h"
@@ -8,6 +8,7 @@ SUCCEEDS(cublasDestroy_v2)
 SUCCEEDS(cublasSetStream_v2)
 SUCCEEDS(cublasSetWorkspace_v2)
 SUCCEEDS(cublasSetMathMode)
+SUCCEEDS(cublasSetSmCountTarget)
 SUCCEEDS(cublasSetPointerMode_v2)
 
 /* TensorFlow saves these two modes around each call, to put them back afterwards. */
@@ -56,6 +57,13 @@ IN_EVERY_TYPE(REPORTS, cublas, geqrfBatched, 6, 1)
 IN_EVERY_TYPE(SUCCEEDS, cublas, syrk_v2)
 SUCCEEDS(cublasCsscal_v2)
 SUCCEEDS(cublasZdscal_v2)
+SUCCEEDS(cublasSdot_v2)
+SUCCEEDS(cublasDdot_v2)
+SUCCEEDS(cublasCdotc_v2)
+SUCCEEDS(cublasCdotu_v2)
+SUCCEEDS(cublasZdotc_v2)
+SUCCEEDS(cublasZdotu_v2)
+SUCCEEDS(cublasDotEx)
 SUCCEEDS(cublasSgemmEx)
 SUCCEEDS(cublasGemmEx)
 SUCCEEDS(cublasGemmBatchedEx)

@@ -16,7 +16,7 @@ EXPORT int cuInit(unsigned flags UNUSED)
 
 EXPORT int cuDriverGetVersion(int *version)
 {
-    *version = CUDA_VERSION;
+    *version = cuda_version();
     return OK;
 }
 
@@ -141,6 +141,8 @@ SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxEnablePeerAccess)
 SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuCtxSetLimit) /* Triton makes room for its kernels to print */
+WITH_ARGUMENTS(cuCtxGetLimit, *(size_t *)arg[0] = 0)
 SUCCEEDS(cuDeviceGraphMemTrim)
 
 /* Streams and events. All work is done by the time it is queued. */
@@ -179,6 +181,7 @@ EXPORT int cuLaunchHostFunc(void *stream UNUSED, void (*callback)(void *), void 
 
 /* Kernels. They load and launch, and compute nothing. */
 
+MAKES_HANDLE(cuModuleLoad)
 MAKES_HANDLE(cuModuleLoadData)
 MAKES_HANDLE(cuModuleLoadDataEx)
 MAKES_HANDLE(cuModuleLoadFatBinary)
@@ -207,6 +210,9 @@ EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks)
 {
     return cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks);
 }
+
+/* PyTorch would add the driver's own log to an error. */
+SUCCEEDS(cuLogsRegisterCallback)
 
 /* Errors. These names reach TensorFlow's log, so they are the real ones. */
 

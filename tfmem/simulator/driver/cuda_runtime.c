@@ -1,4 +1,4 @@
-/* libcudart: what TensorFlow's own kernels and Eigen call. */
+/* libcudart: what the frameworks' own kernels call, and all of PyTorch. */
 #include "simulator.h"
 
 /* Every kernel is registered when TensorFlow is imported. */
@@ -8,6 +8,7 @@ SUCCEEDS(__cudaRegisterFatBinaryEnd)
 SUCCEEDS(__cudaUnregisterFatBinary)
 SUCCEEDS(__cudaRegisterFunction)
 SUCCEEDS(__cudaRegisterVar)
+SUCCEEDS(__cudaInitModule)
 
 /* A launch pushes its sizes, and the kernel's host stub pops them and gives up on failure. */
 
@@ -51,11 +52,13 @@ EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks)
     return OK;
 }
 
+WITH_ARGUMENTS(cudaOccupancyMaxActiveBlocksPerMultiprocessor, *(int *)arg[0] = 2)
+
 /* Devices. */
 
 EXPORT int cudaDriverGetVersion(int *version)
 {
-    *version = CUDA_VERSION;
+    *version = cuda_version();
     return OK;
 }
 
@@ -88,24 +91,63 @@ EXPORT int cudaDeviceGetAttribute(int *value, int attribute, int ordinal)
 
 SUCCEEDS(cudaDeviceSetSharedMemConfig)
 SUCCEEDS(cudaDeviceSynchronize)
+WITH_ARGUMENTS(cudaDeviceCanAccessPeer, *(int *)arg[0] = 1)
+SUCCEEDS(cudaDeviceEnablePeerAccess)
+WITH_ARGUMENTS(cudaDeviceGetPCIBusId, cuDeviceGetPCIBusId((char *)arg[0], INT(1), INT(2)))
+SUCCEEDS(cudaProfilerStart)
+SUCCEEDS(cudaProfilerStop)
 
-/* Memory. TensorFlow calls cudaFree(NULL) to open a context. */
+/* Memory. TensorFlow calls cudaFree(NULL) to open a context, and PyTorch leaves it to any call. */
 
-EXPORT int cudaMalloc(address_t *address, size_t size) { return cuMemAlloc_v2(address, size); }
+static int use_device(void) { return cudaSetDevice(current_ordinal()); }
 
-EXPORT int cudaFree(address_t address)
+EXPORT int cudaMalloc(address_t *address, size_t size)
 {
-    return address ? cuMemFree_v2(address) : cudaSetDevice(current_ordinal());
+    return use_device() ?: cuMemAlloc_v2(address, size);
 }
+
+EXPORT int cudaHostAlloc(address_t *address, size_t size) { return cuMemHostAlloc(address, size); }
+EXPORT int cudaMallocHost(address_t *address, size_t size) { return cuMemHostAlloc(address, size); }
+EXPORT int cudaFreeHost(address_t address) { return cuMemFree_v2(address); }
+SUCCEEDS(cudaHostRegister)
+SUCCEEDS(cudaHostUnregister)
+
+typedef struct {
+    int type, ordinal;
+    address_t on_device, on_host;
+} pointer_attributes;
+
+/* By which PyTorch tells pinned memory. The type of any other on the host is 0. */
+EXPORT int cudaPointerGetAttributes(pointer_attributes *found, address_t address)
+{
+    enum { MEMORY_TYPE = 2, ORDINAL = 9 };
+    *found = (pointer_attributes){0, 0, address, address};
+    cuPointerGetAttribute(&found->type, MEMORY_TYPE, address);
+    cuPointerGetAttribute(&found->ordinal, ORDINAL, address);
+    return OK;
+}
+
+EXPORT int cudaFree(address_t address) { return address ? cuMemFree_v2(address) : use_device(); }
 
 EXPORT int cudaMemGetInfo(size_t *available, size_t *total)
 {
-    return cuMemGetInfo_v2(available, total);
+    return use_device() ?: cuMemGetInfo_v2(available, total);
 }
 
 EXPORT int cudaMemcpyAsync(address_t to, address_t from, size_t size)
 {
     copy_memory(to, from, size);
+    return OK;
+}
+
+WITH_ARGUMENTS(cudaMemcpy, copy_memory(arg[0], arg[1], arg[2]))
+WITH_ARGUMENTS(cudaMemcpyPeerAsync, copy_memory(arg[0], arg[2], arg[4]))
+
+EXPORT int cudaMemcpy2DAsync(address_t to, size_t to_pitch, address_t from, size_t from_pitch,
+                             size_t width, size_t rows)
+{
+    for (size_t row = 0; row < rows; row++)
+        copy_memory(to + row * to_pitch, from + row * from_pitch, width);
     return OK;
 }
 
@@ -123,6 +165,7 @@ EXPORT int cudaMemset2DAsync(address_t to, size_t pitch, int value, size_t width
     return OK;
 }
 
+WITH_ARGUMENTS(cudaMemset, cudaMemsetAsync(arg[0], (int)arg[1], arg[2]))
 SUCCEEDS(cudaMemcpyToSymbol)
 
 /* Streams and events. */
@@ -135,13 +178,19 @@ EXPORT int cudaDeviceGetStreamPriorityRange(int *least, int *greatest)
 EXPORT int cudaEventElapsedTime(float *milliseconds) { return cuEventElapsedTime(milliseconds); }
 
 MAKES_HANDLE(cudaStreamCreate)
+MAKES_HANDLE(cudaStreamCreateWithFlags)
+MAKES_HANDLE(cudaStreamCreateWithPriority)
+WITH_ARGUMENTS(cudaStreamGetPriority, *(int *)arg[1] = 0)
+SUCCEEDS(cudaStreamWaitEvent)
 SUCCEEDS(cudaStreamDestroy)
 SUCCEEDS(cudaStreamQuery)
 SUCCEEDS(cudaStreamSynchronize)
 MAKES_HANDLE(cudaEventCreate)
 MAKES_HANDLE(cudaEventCreateWithFlags)
 SUCCEEDS(cudaEventDestroy)
+SUCCEEDS(cudaEventQuery)
 SUCCEEDS(cudaEventRecord)
+SUCCEEDS(cudaEventRecordWithFlags)
 SUCCEEDS(cudaEventSynchronize)
 
 EXPORT int cudaStreamIsCapturing(void *stream UNUSED, int *status)
@@ -156,6 +205,8 @@ EXPORT int cudaStreamAddCallback(void *stream, void (*callback)(void *, int, voi
     callback(stream, OK, data);
     return OK;
 }
+
+WITH_ARGUMENTS(cudaLaunchHostFunc, ((void (*)(size_t))arg[1])(arg[2]))
 
 /* Errors. No kernel runs, so none fails. */
 
@@ -193,3 +244,15 @@ EXPORT int cudaStreamEndCapture(void *stream UNUSED, void **graph)
 }
 
 SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+/* PyTorch asks this all the time, and while it is capturing only if it means to keep the graph. */
+EXPORT int cudaStreamGetCaptureInfo(void *stream, int *status)
+{
+    if (is_capturing)
+        stop("the simulated card does not model CUDA graphs, ",
+             "which torch.compile uses in the modes reduce-overhead and max-autotune");
+    return cudaStreamIsCapturing(stream, status);
+}
+
+WITH_ARGUMENTS(cudaStreamGetCaptureInfo_v2, cudaStreamGetCaptureInfo(NULL, (int *)arg[1]))

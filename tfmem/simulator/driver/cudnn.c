@@ -4,17 +4,14 @@
 
 #include "simulator.h"
 
-enum { CUDNN_MAJOR = 9, CUDNN_MINOR = 12, CUDNN_PATCH = 0 };
-
 /* XLA refuses a library older than the one it was built against, which for CUDA 13 is 9.12. */
-EXPORT size_t cudnnGetVersion(void)
-{
-    return CUDNN_MAJOR * 10000 + CUDNN_MINOR * 100 + CUDNN_PATCH;
-}
+EXPORT size_t cudnnGetVersion(void) { return (size_t)pytorch.cudnn_version ?: 91200; }
+
+EXPORT size_t cudnnGetCudartVersion(void) { return (size_t)cuda_version(); }
 
 EXPORT int cudnnGetProperty(unsigned part, int *value)
 {
-    static const int parts[] = {CUDNN_MAJOR, CUDNN_MINOR, CUDNN_PATCH};
+    int whole = (int)cudnnGetVersion(), parts[] = {whole / 10000, whole / 100 % 100, whole % 100};
     if (part > 2)
         return INVALID_VALUE;
     *value = parts[part];
@@ -71,6 +68,20 @@ SUCCEEDS(cudnnSetCTCLossDescriptorEx)
 SUCCEEDS(cudnnCTCLoss)
 WITH_ARGUMENTS(cudnnGetCTCLossWorkspaceSize,
                *(size_t *)arg[8] = assumed(CUDNN, model()->workspace_bytes))
+
+SUCCEEDS(cudnnSetCTCLossDescriptor_v9)
+SUCCEEDS(cudnnCTCLoss_v8)
+WITH_ARGUMENTS(cudnnGetCTCLossWorkspaceSize_v8,
+               *(size_t *)arg[5] = assumed(CUDNN, model()->workspace_bytes))
+
+/* PyTorch's `affine_grid` and `grid_sample`. */
+
+DESCRIPTOR(SpatialTransformer)
+SUCCEEDS(cudnnSetSpatialTransformerNdDescriptor)
+SUCCEEDS(cudnnSpatialTfGridGeneratorForward)
+SUCCEEDS(cudnnSpatialTfGridGeneratorBackward)
+SUCCEEDS(cudnnSpatialTfSamplerForward)
+SUCCEEDS(cudnnSpatialTfSamplerBackward)
 
 /* Batch normalisation, taken to need no space beyond its outputs. */
 

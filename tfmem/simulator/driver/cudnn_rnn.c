@@ -94,20 +94,26 @@ static int columns(const network *rnn, int layer, int matrix)
     return layer < directions(rnn) ? rnn->inputs : rnn->hidden * directions(rnn);
 }
 
-/* Elements before a matrix and its bias; before the layer after the last, all of them. */
+/* The elements of the matrices before one. All the biases follow all the matrices. */
 static size_t elements_before(const network *rnn, int layer, int matrix)
 {
     size_t count = 0;
     for (int place = 0; place < layer * 2 * gates(rnn) + matrix; place++) {
         int wide = columns(rnn, place / (2 * gates(rnn)), place % (2 * gates(rnn)));
-        count += (size_t)rnn->hidden * (size_t)(wide + 1);
+        count += (size_t)rnn->hidden * (size_t)wide;
     }
     return count;
 }
 
+static size_t elements_before_bias(const network *rnn, int layer, int matrix)
+{
+    size_t biases = (size_t)(layer * 2 * gates(rnn) + matrix) * (size_t)rnn->hidden;
+    return elements_before(rnn, rnn->layers * directions(rnn), 0) + biases;
+}
+
 EXPORT int cudnnGetRNNWeightSpaceSize(void *handle UNUSED, network *rnn, size_t *bytes)
 {
-    *bytes = elements_before(rnn, rnn->layers * directions(rnn), 0) * width(rnn);
+    *bytes = elements_before_bias(rnn, rnn->layers * directions(rnn), 0) * width(rnn);
     return OK;
 }
 
@@ -119,7 +125,7 @@ EXPORT int cudnnGetRNNWeightParams(void *handle UNUSED, network *rnn, int layer,
     *weights = (tensor){rnn->type, 3, {1, hidden, wide}, {hidden * wide, wide, 1}};
     *bias = (tensor){rnn->type, 3, {1, hidden, 1}, {hidden, 1, 1}};
     *weights_at = space + elements_before(rnn, layer, matrix) * width(rnn);
-    *bias_at = *weights_at + (size_t)hidden * (size_t)wide * width(rnn);
+    *bias_at = space + elements_before_bias(rnn, layer, matrix) * width(rnn);
     return OK;
 }
 
@@ -147,7 +153,7 @@ EXPORT int cudnnGetRNNTempSpaceSizes(void *handle UNUSED, network *rnn, int mode
                                      size_t *workspace, size_t *reserve)
 {
     size_t stacked = (size_t)(rnn->layers * directions(rnn)), units = stacked * (size_t)rnn->hidden;
-    size_t matrices = elements_before(rnn, (int)stacked, 0) - 2 * units * (size_t)gates(rnn);
+    size_t matrices = elements_before(rnn, (int)stacked, 0);
     size_t working = stacked * working_elements(rnn, *data, mode == TRAINING);
     size_t kept = mode != TRAINING ? 0 : rnn->cell == LSTM ? 5 : rnn->cell == GRU ? 6 : 1;
     size_t size = assumed(CUDNN_RNN, FIXED_WORKSPACE + (matrices + working) * width(rnn));
@@ -168,6 +174,7 @@ EXPORT int cudnnDropoutGetStatesSize(void *handle UNUSED, size_t *bytes)
 MAKES_HANDLE(cudnnCreateDropoutDescriptor)
 SUCCEEDS(cudnnDestroyDropoutDescriptor)
 SUCCEEDS(cudnnSetDropoutDescriptor)
+SUCCEEDS(cudnnRestoreDropoutDescriptor)
 SUCCEEDS(cudnnBuildRNNDynamic)
 SUCCEEDS(cudnnRNNForward)
 SUCCEEDS(cudnnRNNBackwardData_v8)

@@ -20,6 +20,12 @@ PLANS(cufftMakePlan2d, 4, INT(1) * INT(2), 3)
 PLANS(cufftMakePlan3d, 5, INT(1) * INT(2) * INT(3), 4)
 PLANS(cufftMakePlanMany64, 11, product((long long *)arg[2], INT(1)) * arg[10], 9)
 
+/* PyTorch's. Its last argument is the type in which it works, of which 5 is complex128. */
+WITH_ARGUMENTS(cufftXtMakePlanMany,
+               *(size_t *)arg[12] = assumed(CUFFT, product((long long *)arg[2], INT(1)) * arg[11] *
+                                                       (INT(13) == 5 ? 16 : 8)))
+SUCCEEDS(cufftXtExec)
+
 /* A plan's handle is an int. Without a call above, cuFFT keeps the work area outside the pool. */
 #define MAKES_PLAN(name) WITH_ARGUMENTS(name, *(int *)arg[0] = 1)
 

@@ -124,10 +124,3 @@ SUCCEEDS(ncclReduceScatter)
 SUCCEEDS(ncclAlltoAll)
 SUCCEEDS(ncclSend)
 SUCCEEDS(ncclRecv)
-
-/* The first call of NVIDIA's own NCCL, which TensorFlow 2.19 has built in. */
-EXPORT int cudaGetDriverEntryPoint(void)
-{
-    stop("the simulated card cannot stand in for the NCCL built into this TensorFlow, ",
-         "so several cards need a later one, such as 2.22");
-}

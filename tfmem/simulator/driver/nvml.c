@@ -29,6 +29,8 @@ EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size)
     return OK;
 }
 
+WITH_ARGUMENTS(nvmlSystemGetCudaDriverVersion_v2, *(int *)arg[0] = cuda_version())
+
 EXPORT int nvmlDeviceGetCount_v2(unsigned *count)
 {
     *count = (unsigned)model()->count;
@@ -132,6 +134,9 @@ EXPORT int nvmlDeviceGetGraphicsRunningProcesses_v3(char *device UNUSED, unsigne
     return OK;
 }
 
+/* PyTorch lists them in an OOM's message, which does as well with none. */
+WITH_ARGUMENTS(nvmlDeviceGetComputeRunningProcesses, *(unsigned *)arg[1] = 0)
+
 /* XLA's cost model wants the link to the host: PCIe 3 x16, and no NVLink or fabric. */
 
 EXPORT int nvmlDeviceGetCurrPcieLinkGeneration(char *device UNUSED, unsigned *generation)
@@ -164,6 +169,8 @@ EXPORT int nvmlDeviceGetFieldValues(char *device UNUSED, int count, field_value 
 #define DECLINES(name) \
     EXPORT int name(void) { return NVML_NOT_SUPPORTED; }
 
+DECLINES(nvmlDeviceGetNvLinkRemoteDeviceType)
+DECLINES(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 DECLINES(nvmlDeviceGetNvLinkState)
 DECLINES(nvmlDeviceGetNvLinkCapability)
 DECLINES(nvmlDeviceGetGpuFabricInfoV)

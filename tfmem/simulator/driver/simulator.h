@@ -1,4 +1,4 @@
-/* A stand-in for NVIDIA's driver and libraries, for TensorFlow to load instead.
+/* A stand-in for NVIDIA's driver and libraries, for a framework to load instead.
  *
  * Allocation is bookkeeping over address space that is never backed by memory,
  * and kernels do nothing. Only the calls listed in these files exist: any other
@@ -156,6 +156,17 @@ size_t assumed(int library, size_t size);
 #define FRAMEWORK "libtensorflow_framework.so.2"
 void replace_call_in_jax(const char *symbol, void *replacement);
 void *replace_call(const char *library, const char *symbol, void *replacement);
+/* A chooser gives what is to stand in for a name, or NULL. */
+typedef void *chooser(void *library, const char *name, void *data);
+void replace_calls(void *library, chooser *choose, void *data);
+
+/* pytorch.c: what differs in a process that has loaded PyTorch. Each is 0 in any other. */
+typedef struct {
+    int cuda_version, cudnn_version, multiprocessors;
+} pytorch_needs;
+
+extern pytorch_needs pytorch;
+static inline int cuda_version(void) { return pytorch.cuda_version ?: CUDA_VERSION; }
 
 /* stops.c */
 _Noreturn void stop(const char *reason, const char *detail);
@@ -192,6 +203,9 @@ int cuDevicePrimaryCtxRetain(void **context, int ordinal);
 int cuGetErrorName(int error, const char **name);
 int cuGetErrorString(int error, const char **text);
 int cuMemAlloc_v2(address_t *address, size_t size);
+int cuMemHostAlloc(address_t *address, size_t size);
+int cuDeviceGetPCIBusId(char *text, int size, int ordinal);
+int cuPointerGetAttribute(void *value, int attribute, address_t address);
 int cuMemFree_v2(address_t address);
 int cuMemGetInfo_v2(size_t *available, size_t *total);
 

@@ -28,7 +28,8 @@ static char *explain_missing(void)
         strncmp(error, own.dli_fname, (size_t)(name - error)))
         return error;
     name += strlen(missing);
-    if (strncmp(name, "nvml", 4)) { /* those only ask about links, and are done without */
+    /* These only ask about links, or time kernels, and are done without. */
+    if (strncmp(name, "nvml", 4) && strncmp(name, "cupti", 5)) {
         char detail[256];
         snprintf(detail, sizeof detail, "%.200s. Measure it with --device=cpu", name);
         stop("the simulated card does not model ", detail);

@@ -3,7 +3,8 @@
  * TensorFlow reads small results back for shapes, assertions and branches. A small
  * copy to the device is remembered and follows copies within the device. Any other
  * read gets a filler. worker/values keeps shapes and branches off those
- * values where it can, and names the ops for which it cannot.
+ * values where it can, and names the ops for which it cannot. PyTorch's values are all kept by the
+ * worker, so under it nothing is remembered.
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -18,7 +19,8 @@ enum { SMALL = 4 * 1024 * 1024, FLAGS_BEFORE_FALSE = 256 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *known; /* spans whose data is their content */
-static unsigned flags_filled;
+static unsigned flags_filled, counts_read;
+static int answer; /* to a read of a count, unless it is 0 */
 _Thread_local bool is_capturing;
 
 static void forget(address_t start, size_t size)
@@ -42,7 +44,7 @@ static const void *recall(address_t start, size_t size)
 
 static void remember(address_t start, const void *content, size_t size)
 {
-    void *copy = content && size <= SMALL ? malloc(size) : NULL;
+    void *copy = content && size <= SMALL && !pytorch.multiprocessors ? malloc(size) : NULL;
     if (copy)
         memcpy(copy, content, size);
     forget(start, size);
@@ -55,8 +57,14 @@ static void remember(address_t start, const void *content, size_t size)
  * reads as zeros. */
 static void make_up(void *to, size_t size)
 {
+    counts_read += size == sizeof answer;
+    if (answer && size == sizeof answer) {
+        memcpy(to, &answer, size);
+        return;
+    }
     if (size <= SMALL) {
-        memset(to, size == 1 && ++flags_filled % FLAGS_BEFORE_FALSE != 0, size);
+        bool is_flag = size == 1 && !pytorch.multiprocessors;
+        memset(to, is_flag && ++flags_filled % FLAGS_BEFORE_FALSE != 0, size);
         return;
     }
     /* Writing a swapped activation's zeros would take as much of the host's memory, and long.
@@ -139,6 +147,17 @@ EXPORT void tfmemRemember(address_t start, size_t size, const void *content)
     pthread_mutex_lock(&lock);
     remember(start, content, size);
     pthread_mutex_unlock(&lock);
+}
+
+/* PyTorch reads back how many elements a mask selects. This returns how many such reads it has
+ * made. */
+EXPORT unsigned tfmemAnswerReads(int count)
+{
+    pthread_mutex_lock(&lock);
+    answer = count;
+    unsigned made = counts_read;
+    pthread_mutex_unlock(&lock);
+    return made;
 }
 
 /* An ordinary step reads a few flags, and each of them has to be true. */

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfmem.capture.scripts import PhaseKind, Release, ScriptFacts, ScriptPhase
@@ -118,12 +118,13 @@ class KerasCalls:
                 self._called[id(call.layer)] = call.layer
             self._switches.before_layer(call, self._monitor_of(call.layer))
 
-    def finish(self, measured: Measurement) -> Measurement:
-        """Adds what is known of the script's models."""
+    def finish(self, measured: Measurement, others: Sequence[Any]) -> Measurement:
+        """Adds what is known of the script's models, of which `others` are not Keras's."""
         self._clues.finish()
         if self._facts.ending == "finished" and not measured.failed_hooks:
             self._switches.require_applied()
-        found = describe_models(self._called.values(), measured.phases, measured.devices[0].label)
+        models = [*self._called.values(), *others]
+        found = describe_models(models, measured.phases, measured.devices[0].label)
         measured.model = replace(found, shared_layers=measured.model.shared_layers)
         return measured
 

@@ -66,7 +66,7 @@ class KerasClues:
             self.note_call(batch)
         elif getattr(getattr(sys.modules.get("jax"), "config", None), "jax_disable_jit", False):
             phase.eager_by = "disable_jit"
-        elif model.run_eagerly:
+        elif model.run_eagerly and not hasattr(model, "zero_grad"):  # as on PyTorch it always is
             phase.eager_by = "run_eagerly"
 
     def _after_call(self, phase: ScriptPhase, model: Any, given: dict[str, Any]) -> None:

@@ -19,27 +19,8 @@ from tfmem.worker.monitor import Monitor
 from tfmem.worker.patches import patch
 from tfmem.worker.script import source_code
 from tfmem.worker.script.phases import place_of_call, place_of_loop
-from tfmem.worker.stack import frames, is_users, module_of, name_of_line, users_frames
-
-_MOST_SPOTS = 20
-
-
-def _spot(file: str, line: int, name: str) -> Spot:
-    first, indent = source_code.statement_at(file, line)
-    return Spot(file=file, line=first, indent=indent, name=name)
-
-
-def _add(spots: list[Spot], spot: Spot) -> None:
-    if spot not in spots and len(spots) < _MOST_SPOTS:
-        spots.append(spot)
-
-
-def _name_of(model: Any) -> str:
-    for frame in users_frames():
-        for name, value in (frame.f_globals | frame.f_locals).items():
-            if value is model and name != "self":
-                return str(name)
-    return "model"
+from tfmem.worker.script.spots import add_spot, name_of, spot_at
+from tfmem.worker.stack import frames, is_users, module_of, name_of_line
 
 
 class Switches:
@@ -68,7 +49,7 @@ class Switches:
             policies = getattr(sys.modules[name], "mixed_precision", None)
             if outermost == (self._first_layer,) and policies:
                 if policies.global_policy().name == "float32":
-                    self._training.first_layer = _spot(*outermost[0], name)
+                    self._training.first_layer = spot_at(*outermost[0], name)
                 if self._changes.mixed_precision and self._training.first_layer:
                     policies.set_global_policy("mixed_float16")
         call()
@@ -87,17 +68,11 @@ class Switches:
         if self._batch:
             call.set(1, "batch_size", size := self._batch)
         if (isinstance(size, int) and size > 1) or self._batch:
-            self._note_batch(size, int(dataset.cardinality()))
+            self._facts.note_batch(size, int(dataset.cardinality()))
         elif isinstance(size, int):
             self._facts.clues.training_batch = self._facts.clues.training_batch or size
         self._batched_at[batched := call()] = where
         return batched
-
-    def _note_batch(self, size: int, samples: int) -> None:
-        first = self._facts.batch_size is None
-        self._facts.batch_size = size if first else max(size, self._facts.batch_size or 0)
-        known = samples > 0 and (first or self._training.samples is not None)
-        self._training.samples = max(samples, self._training.samples or 0) if known else None
 
     def before_call(
         self, kind: PhaseKind, model: Any, given: dict[str, Any], monitor: Monitor
@@ -113,7 +88,7 @@ class Switches:
             size = given.get("batch_size") or KERAS_BATCH_SIZE
             if isinstance(size, numbers.Real) and (kind == "fit" or not self._training.fits):
                 samples = int(first.shape[0] or 0) if len(first.shape) else 0
-                self._note_batch(parts * int(float(size)), samples)
+                self._facts.note_batch(parts * int(float(size)), samples)
         if self._changes.xla is not None and model.jit_compile != self._changes.xla:
             model.run_eagerly = model.run_eagerly and not self._changes.xla
             model.jit_compile = self._changes.xla
@@ -124,8 +99,8 @@ class Switches:
 
     def _before_fit(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         for place in place_of_call()[:1]:
-            name = source_code.receiver_at(*place, "fit") or _name_of(model)
-            _add(self._training.fits, _spot(*place, name))
+            name = source_code.receiver_at(*place, "fit") or name_of(model)
+            add_spot(self._training.fits, spot_at(*place, name))
         changes = self._changes
         if changes.recompute or changes.lighter_optimizer or changes.gradient_accumulation > 1:
             from tfmem import remedies
@@ -144,7 +119,7 @@ class Switches:
         is_new = code and not function.experimental_get_tracing_count()
         if is_new and is_users(code.co_filename) and self._is_scripts_turn:
             spot = Spot(file=code.co_filename, line=code.co_firstlineno, name=code.co_name)
-            _add(self._training.functions, spot)
+            add_spot(self._training.functions, spot)
             if self._changes.xla is not None:
                 function._jit_compile = self._changes.xla
         return call()
@@ -156,7 +131,7 @@ class Switches:
         if trains and is_new and not (monitor and monitor.is_in_keras_call):
             self._recomputed[id(layer)] = layer
             for place in place_of_loop()[-1:]:
-                _add(self._training.models, _spot(*place, _name_of(layer)))
+                add_spot(self._training.models, spot_at(*place, name_of(layer)))
             if self._changes.recompute:
                 from tfmem.remedies import recompute
 
@@ -168,13 +143,24 @@ class Switches:
         if self._batch and self._facts.batch_size is None:
             raise UsageError(
                 "tfmem found no batch size to vary: the script gives `fit` no arrays, and batches "
-                "no tf.data.Dataset. Have it take the size as an argument, and write {batch} there."
+                "no tf.data.Dataset or DataLoader. Have it take the size as an argument, and write "
+                "{batch} there."
             )
         for name, is_asked, is_possible, needs in (
-            ("mixed_precision", changes.mixed_precision, training.first_layer, "float32 layers"),
-            ("recompute", changes.recompute, training.fits or training.models, "a built model"),
-            ("lighter_optimizer", changes.lighter_optimizer, training.fits, "a call of `fit`"),
-            ("gradient_accumulation", changes.gradient_accumulation > 1, training.fits, "`fit`"),
+            ("mixed_precision", changes.mixed_precision, training.may_be_mixed, "float32 layers"),
+            ("recompute", changes.recompute, training.may_recompute, "a built model"),
+            (
+                "lighter_optimizer",
+                changes.lighter_optimizer,
+                training.may_be_lighter,
+                "a call of `fit`",
+            ),
+            (
+                "gradient_accumulation",
+                changes.gradient_accumulation > 1,
+                training.may_accumulate,
+                "`fit`",
+            ),
         ):
             if is_asked and not is_possible:
                 raise UsageError(f"--{name} needs {needs}, and the script has none. Leave it out.")

@@ -1,15 +1,18 @@
 """The run behind `diagnose`: load, one step of inference, two of training or of generation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfmem.device.size_errors import outcome_on_card
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing
 from tfmem.structs import replace
 from tfmem.worker.backends import part_of
-from tfmem.worker.models.subject import Subject, make_subject
+from tfmem.worker.models.builders import make_subject
 from tfmem.worker.session import Session
+
+if TYPE_CHECKING:  # as it imports TensorFlow
+    from tfmem.worker.models.subject import Subject
 
 # The first step also builds constants and compiles; the second shows the steady state.
 STEPS_TO_SETTLE = 2
@@ -30,7 +33,7 @@ def diagnose(session: Session, channel: Channel) -> None:
     channel.send(session.finish(failure, facts, compiled=compiled, step_compiled=xla))
 
 
-def _describe_compilation(subject: Subject, replicas: int) -> str | None:
+def _describe_compilation(subject: "Subject", replicas: int) -> str | None:
     """What XLA compiles. tf-keras compiles an optimizer's update on a GPU without being asked."""
     if subject.workload.xla and subject.workload.mode != "load":
         is_whole = replicas == 1 or subject.workload.backend == "jax"
@@ -39,7 +42,7 @@ def _describe_compilation(subject: Subject, replicas: int) -> str | None:
     return "the optimizer's update" if getattr(inner, "jit_compile", False) else None
 
 
-def _run(subject: Subject, session: Session, channel: Channel) -> None:
+def _run(subject: "Subject", session: Session, channel: Channel) -> None:
     labels, own = session.devices.labels, part_of(session.backend.name, "steps")
     strategy = own.make_strategy(labels, subject.workload.sharding)
     with session.phase("load"), strategy.scope():
@@ -71,7 +74,7 @@ def _run(subject: Subject, session: Session, channel: Channel) -> None:
     _repeat("training", own.training_step(subject, strategy), subject, session)
 
 
-def _repeat(phase: str, step: Callable[[Any], Any], subject: Subject, session: Session) -> None:
+def _repeat(phase: str, step: Callable[[Any], Any], subject: "Subject", session: Session) -> None:
     with session.phase("inputs"):
         place = part_of(session.backend.name, "steps").place_batch
         batch = place(subject.make_batch(subject.workload), session.devices.labels)

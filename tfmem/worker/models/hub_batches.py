@@ -5,40 +5,42 @@ from typing import Any
 import numpy as np
 
 from tfmem.capture.workload import Workload
-from tfmem.worker.models.subject import Batch
 
 MASKED_PERCENT = 15
 IGNORED_LABEL = -100
-_IMAGE_SIZE = 224
+IMAGE_SIZE = 224
 
 
-def make_batch(model: Any, workload: Workload) -> Batch:
-    """Inputs, and in training labels too, as NumPy arrays. No position is padding."""
+def make_batch(config: Any, inputs: dict[str, Any], workload: Workload) -> dict[str, Any]:
+    """Inputs, and in training labels too, as NumPy arrays. No position is padding.
+
+    `inputs` has one sample's shape and type by each name, or None for tokens and their mask.
+    """
     random = np.random.default_rng(0)
     size, length = workload.batch_size, workload.seq_length
-    if workload.mode == "generate" and not model.config.is_encoder_decoder:
+    if workload.mode == "generate" and not config.is_encoder_decoder:
         length = workload.prompt_length
 
     def tokens(length: int) -> Any:
-        vocabulary = model.config.vocab_size
+        vocabulary = config.vocab_size
         lowest = min(5, vocabulary - 1)  # the first few ids are special, padding among them
         return random.integers(lowest, vocabulary, (size, length), dtype=np.int32)
 
-    batch: Batch = {}
-    for name, spec in model.input_signature.items():
+    batch: dict[str, Any] = {}
+    for name, spec in inputs.items():
         if name == "input_ids":
             batch[name] = tokens(length)
-        elif name == "attention_mask" and model.main_input_name == "input_ids":
+        elif spec is None:
             batch[name] = np.ones((size, length), np.int32)
-        elif name == model.main_input_name or name == "pixel_values":
-            free = _IMAGE_SIZE if name == "pixel_values" else length
-            shape = [size, *(free if axis is None else axis for axis in spec.shape[1:])]
-            batch[name] = np.broadcast_to(np.zeros((), spec.dtype.as_numpy_dtype), shape)
+        else:
+            free = IMAGE_SIZE if name == "pixel_values" else length
+            shape = [size, *(free if axis is None else axis for axis in spec[0])]
+            batch[name] = np.broadcast_to(np.zeros((), spec[1]), shape)
 
     if workload.mode == "generate":  # only its shape is read
         return batch | {"generated": np.zeros((0, workload.target_length or workload.seq_length))}
     training = workload.mode == "train"
-    if model.config.is_encoder_decoder:
+    if config.is_encoder_decoder:
         targets = tokens(workload.target_length or length)
         batch["labels" if training and workload.task == "seq2seq" else "decoder_input_ids"] = (
             targets

@@ -1,8 +1,9 @@
 """Choosing transformers' config and model classes."""
 
+import importlib
 from typing import Any
 
-from tfmem.capture.workload import Workload
+from tfmem.capture.workload import FRAMEWORKS, Workload
 from tfmem.errors import UsageError, suggest
 from tfmem.job.checks import check_config
 from tfmem.text import first_line
@@ -17,11 +18,11 @@ _TABLES = {
 }
 
 
-def _class_name(model_type: str, task: str) -> str | None:
-    from transformers.models.auto import modeling_tf_auto
-
+def _class_name(model_type: str, task: str, backend: str) -> str | None:
+    module, prefix = ("modeling_auto", "") if backend == "torch" else ("modeling_tf_auto", "TF_")
+    tables = importlib.import_module(f"transformers.models.auto.{module}")
     for table in _TABLES[task]:
-        names = getattr(modeling_tf_auto, f"TF_MODEL{table and '_FOR_'}{table}_MAPPING_NAMES")
+        names = getattr(tables, f"{prefix}MODEL{table and '_FOR_'}{table}_MAPPING_NAMES")
         if model_type in names:
             name = names[model_type]
             return name if isinstance(name, str) else name[0]
@@ -29,17 +30,18 @@ def _class_name(model_type: str, task: str) -> str | None:
 
 
 def model_class_name(workload: Workload, model_type: str) -> str:
-    name = _class_name(model_type, workload.task)
+    name = _class_name(model_type, workload.task, workload.backend)
     if name:
         return name
-    tasks = [task for task in _TABLES if _class_name(model_type, task)]
+    tasks = [task for task in _TABLES if _class_name(model_type, task, workload.backend)]
+    framework = FRAMEWORKS[workload.backend]
     if tasks:
         raise UsageError(
-            f"transformers has no TensorFlow {workload.task} model for {workload.model} "
+            f"transformers has no {framework} {workload.task} model for {workload.model} "
             f"({model_type}). Use --task={' or --task='.join(reversed(tasks))}."
         )
     raise UsageError(
-        f"transformers has no TensorFlow class for {workload.model} (model_type "
+        f"transformers has no {framework} class for {workload.model} (model_type "
         f"{model_type!r}), and tfmem runs no code from a model's repository. Choose an "
         "architecture that has one, such as bert, roberta, gpt2 or t5."
     )

@@ -46,7 +46,13 @@ class FromHub(Subject):
         return model
 
     def make_batch(self, workload: Workload) -> Batch:
-        return hub_batches.make_batch(self.model, workload)
+        inputs, main = dict[str, Any](), self.model.main_input_name
+        for name, spec in self.model.input_signature.items():
+            if name == "input_ids" or (name == "attention_mask" and main == "input_ids"):
+                inputs[name] = None
+            elif name in (main, "pixel_values"):
+                inputs[name] = spec.shape[1:], spec.dtype.as_numpy_dtype
+        return hub_batches.make_batch(self.model.config, inputs, workload)
 
     def infer(self, batch: Batch) -> Any:
         return self.model(batch, training=False)

@@ -206,7 +206,7 @@ class FromFactory(KerasModel):
                 f"{self.workload.model} returned {type(model).__name__}. Have it return a Keras "
                 "model, or a model and its input's shape."
             )
-        if self.on_tf_keras and self.workload.backend == "jax":
+        if self.on_tf_keras and self.workload.backend != "tensorflow":
             raise UsageError(f"{self.workload.model} is built on tf-keras. Leave out --backend.")
         self._run_as_compiled(getattr(model, "optimizer", None), model.jit_compile)
         return self._prepared(model, getattr(model, "loss", None), shape)

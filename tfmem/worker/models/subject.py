@@ -2,7 +2,6 @@
 
 import abc
 import math
-import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,22 +10,12 @@ import tensorflow as tf
 from tfmem.capture.records import ModelFacts
 from tfmem.capture.workload import Workload
 from tfmem.errors import UsageError
-from tfmem.job.protocol import Job
-from tfmem.job.source import Application, Factory, HubModel, KerasFile, Preset, SavedModel
 from tfmem.structs import replace
 from tfmem.worker.backends.tensorflow.graph_notes import total_bytes
 from tfmem.worker.models import adapters
 
 Batch = dict[str, Any]
 
-_BUILDERS: dict[type, str] = {
-    HubModel: "hub_model:FromHub",
-    Preset: "preset_model:FromPreset",
-    Application: "keras_model:FromApplication",
-    SavedModel: "saved_model:FromSavedModel",
-    KerasFile: "keras_model:FromFile",
-    Factory: "keras_model:FromFactory",
-}
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "adafactor": "Adafactor"}
 
 
@@ -116,7 +105,7 @@ class Subject(abc.ABC):
             config = self.compiled_optimizer.get_config()
             config["use_ema"] |= workload.ema
             optimizer = type(self.compiled_optimizer).from_config(config)
-        if workload.backend == "jax" and workload.gradient_accumulation > 1:
+        if workload.backend != "tensorflow" and workload.gradient_accumulation > 1:
             optimizer.gradient_accumulation_steps = workload.gradient_accumulation
         if self.on_tf_keras:
             from tfmem.worker.models.shared_updates import share_updates
@@ -153,9 +142,3 @@ class Subject(abc.ABC):
 
 def _count(variables: Iterable[Any]) -> int:
     return sum(math.prod(each.shape) for each in variables)
-
-
-def make_subject(job: Job) -> Subject:
-    """Calls the builder for the job's source. Only that one is imported, as each is slow to."""
-    builder: type[Subject] = pkgutil.resolve_name(f"{__package__}.{_BUILDERS[type(job.source)]}")
-    return builder(job.workload, job.source)

@@ -2,12 +2,10 @@
 
 import functools
 import time
-from typing import Any
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any
 
 from tfmem.capture.workload import Workload
-from tfmem.device.size_errors import outcome_on_card
+from tfmem.device.size_errors import is_op_error, outcome_on_card
 from tfmem.job.channel import POLL_SECONDS, Channel
 from tfmem.job.protocol import Doing, Size, Tried
 from tfmem.structs import replace
@@ -15,9 +13,12 @@ from tfmem.text import error_line
 from tfmem.worker import uncomputed
 from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import failed_hooks
+from tfmem.worker.models.builders import make_subject
 from tfmem.worker.models.diagnose import STEPS_TO_SETTLE
-from tfmem.worker.models.subject import Subject, make_subject
 from tfmem.worker.session import Session
+
+if TYPE_CHECKING:  # as it imports TensorFlow
+    from tfmem.worker.models.subject import Subject
 
 _TRACING_ERRORS = (ValueError, TypeError, AssertionError)
 
@@ -54,7 +55,7 @@ def _sized(workload: Workload, size: Size) -> Workload:
 class _AnySize:
     """A step that is traced once, or once for each length if the model has to know that."""
 
-    def __init__(self, subject: Subject, strategy: Any, replicas: int) -> None:
+    def __init__(self, subject: "Subject", strategy: Any, replicas: int) -> None:
         self._subject, self._strategy, self._replicas = subject, strategy, replicas
         self._needs_length, self.calls = False, 0
         self._step = functools.cache(self._make_step)
@@ -75,19 +76,15 @@ class _AnySize:
         subject, own = self._subject, part_of(self._subject.workload.backend, "steps")
         if subject.workload.mode == "generate":  # which is traced for each shape
             return own.generation_step(subject)
+        make = own.training_step if subject.workload.mode == "train" else own.inference_step
+        if subject.workload.backend != "tensorflow":
+            return make(subject, self._strategy)
         sizes = (Size(n, length or n) for n in (2, 3))
         batches = (subject.make_batch(_sized(subject.workload, size)) for size in sizes)
-        specs = tf.nest.map_structure(_open_where_they_differ, *batches)
-        make = own.training_step if subject.workload.mode == "train" else own.inference_step
-        return make(subject, self._strategy, [specs] * self._replicas)
+        return make(subject, self._strategy, [own.specs_of(*batches)] * self._replicas)
 
 
-def _open_where_they_differ(one: Any, other: Any) -> Any:
-    axes = zip(one.shape, other.shape, strict=True)
-    return tf.TensorSpec([axis if axis == changed else None for axis, changed in axes], one.dtype)
-
-
-def _try(subject: Subject, step: _AnySize, size: Size, session: Session) -> Tried:
+def _try(subject: "Subject", step: _AnySize, size: Size, session: Session) -> Tried:
     labels, place = session.devices.labels, part_of(session.backend.name, "steps").place_batch
     earlier, is_reset = session.backend.live_and_peak()[1], session.backend.reset_peak()
     session.take_largest_guess()  # that of a trial which failed
@@ -97,9 +94,10 @@ def _try(subject: Subject, step: _AnySize, size: Size, session: Session) -> Trie
             started = time.perf_counter()
             step(batch, size.length)
             session.backend.synchronise()
-    except (tf.errors.OpError, RuntimeError, *_TRACING_ERRORS) as error:
+    except Exception as error:
         outcome = outcome_on_card(error)
-        if outcome is None and not size.may_be_invalid:
+        is_of_the_size = is_op_error(error) or isinstance(error, (RuntimeError, *_TRACING_ERRORS))
+        if outcome is None and not (size.may_be_invalid and is_of_the_size):
             raise
         return Tried(outcome or "failed", error=error_line(error))
     seconds, peaks = time.perf_counter() - started, session.backend.live_and_peak()[1]
@@ -108,4 +106,5 @@ def _try(subject: Subject, step: _AnySize, size: Size, session: Session) -> Trie
     convolutions = session.backend.convolutions
     largest = convolutions.take_largest_compiled() if convolutions else 0
     steering, guess = list(uncomputed.steering), session.take_largest_guess()
-    return Tried("ok", peaks, seconds, None, steering, largest, failed_hooks, guess)
+    pool = session.backend.read_devices()[0].pool_bytes if session.backend.name == "torch" else None
+    return Tried("ok", peaks, seconds, None, steering, largest, failed_hooks, guess, pool)

@@ -36,6 +36,10 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
     kind = type(value)
     if kind.__name__ == "ArrayImpl" and where == "device":  # JAX's
         return f"{value.dtype}{list(value.shape)} arrays", value.nbytes
+    if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+        name = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} tensors"
+        size = value.numel() * value.element_size()
+        return (name, size) if value.is_cuda == (where == "device") else None
     if kind.__name__ == "EagerTensor" and value.dtype.is_numeric:
         if where == "device" or "GPU" not in value.backing_device:
             size = value._num_elements() * value.dtype.size

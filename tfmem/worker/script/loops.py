@@ -45,6 +45,8 @@ class Memory:
     visits: defaultdict[Way, Visits] = field(default_factory=lambda: defaultdict(Visits))
     shapes: set[object] = field(default_factory=set)  # that its steps were given
     steps: int = 0
+    ran: int = 0  # iterations
+    lost: int = 0  # of those, whose step ran out of memory
     spent: float = 0  # seconds, since there was last any new work
     work: int = -1  # the count of new work as its last pass ended
     has_jumped: bool = False
@@ -171,6 +173,10 @@ class Pass:
         self._is_disturbed |= signs != self._signs and not is_warming_up
         self._has_grown |= bool(self._jumps) and signs[1] != self._signs[1]
         self._signs, self._is_losing = signs, shortening.count_lost_steps()
+        if not self.is_outer:
+            memory.ran, memory.lost = memory.ran + 1, memory.lost + self._is_losing
+            if memory.lost:
+                shortening.facts.lost_of_run = memory.lost, memory.ran
         self._follow_growth()
 
     def _follow_growth(self) -> None:
@@ -299,15 +305,19 @@ class Pass:
         """Whether something is afoot that a jump would get wrong."""
         return (
             self._has_hidden_shapes()
+            or (0 < self.memory.lost < self.memory.ran and self._has_varied)
             or any(feed.seen.is_opaque for feed in self._all_feeds())
             or bool(self._counters and self._counters.is_stuck)
             or self.turns.is_unforeseeable()
         )
 
+    @property
+    def _has_varied(self) -> bool:
+        return any(feed.seen.varies for feed in self._all_feeds())
+
     def _has_hidden_shapes(self) -> bool:
         """Whether its steps get ever new shapes that its items do not show."""
-        is_shown = any(feed.seen.varies for feed in self._all_feeds())
-        return self._new_shapes > _FEW_SHAPES + 2 * self._jumps and not is_shown
+        return self._new_shapes > _FEW_SHAPES + 2 * self._jumps and not self._has_varied
 
     def _landing(self, end: float) -> int:
         """The next of the iterations that are run in case a size follows a counter."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+from tfmem.worker import error_boundary
 from tfmem.worker.error_boundary import Call, hooked
 from tfmem.worker.script import results
 from tfmem.worker.script.arms import PROBE, Arm, arms_of, arms_of_choice, assigned_in, name_of
@@ -28,7 +29,7 @@ _sites: list[Callable[[Any], Any]] = []
 
 class _Probe:
     def __call__(self, number: int, value: Any) -> Any:
-        return _sites[number](value)
+        return value if error_boundary.is_being_compiled() else _sites[number](value)
 
     def __reduce__(self) -> Any:
         """A function that is sent to another process takes a probe that only returns its value."""

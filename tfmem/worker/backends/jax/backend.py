@@ -17,7 +17,7 @@ from tfmem.job.protocol import (
     Origins,
     Variable,
 )
-from tfmem.job.versions import require_jax
+from tfmem.job.versions import require_backend
 from tfmem.simulator.environment import driver
 from tfmem.text import first_line
 from tfmem.worker.backends.jax import devices
@@ -45,7 +45,7 @@ class Backend:
         self._known_peak = 0
 
     def open(self, job: Job) -> Devices:
-        require_jax()
+        require_backend(self.name)
         if job.kind == "cpu":
             raise NoDeviceError("JAX keeps no count of memory there")
         opened = has_tensorflow_started()

@@ -86,12 +86,16 @@ class Counts:
         places = [n for n, each in enumerate(results) if _is_count(each) and _is_on_card(each)]
         program = hash((call.options["name"], len(results)))
         values = [self._compute(closed, place, call.arguments) for place in places]
+        given = set(map(id, call.arguments))
         if any(value is not None for value in values):
             self._events.updated(program)
         for place, value in zip(places, values, strict=True):
             output = self._outputs.setdefault((program, place), _Output(program))
             skipped = self._events.skipped_updates(program)
-            if not (value is None or output.value is None) and skipped == output.skipped:
+            is_carried = output.array in given and skipped == output.skipped
+            if not is_carried:
+                output.rises = set()
+            elif not (value is None or output.value is None):
                 output.rises = {int(value) - int(output.value), *sorted(output.rises)[:2]}
             output.value, output.array, output.skipped = value, id(results[place]), skipped
             self._keep(results[place], value, output)

@@ -1,7 +1,5 @@
 """Where ops come from on JAX, which keeps the name of each scope in the programs it compiles."""
 
-import linecache
-import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,11 +7,8 @@ import jax
 
 from tfmem.job.protocol import SITE_SCOPE
 from tfmem.worker.error_boundary import Call
-from tfmem.worker.keras.origins import LayerUse, OriginTracker
+from tfmem.worker.keras.origins import LayerUse, OriginTracker, users_files
 from tfmem.worker.patches import patch
-from tfmem.worker.stack import is_users_file
-
-_MOST_FILES = 500
 
 
 class JaxOrigins(OriginTracker):
@@ -26,12 +21,7 @@ class JaxOrigins(OriginTracker):
             return call()
 
     def _files(self) -> set[str]:
-        """All that the script has read, as it is the programs' own tables that name their lines."""
-        loaded = (
-            getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())
-        )
-        files = {each for each in (*loaded, *linecache.cache) if isinstance(each, str)}
-        return super()._files() | set(sorted(filter(is_users_file, files))[:_MOST_FILES])
+        return super()._files() | users_files()
 
     def _within(self, call: LayerUse) -> AbstractContextManager[object]:
         scope: Any = jax.named_scope(f"{SITE_SCOPE}{self.number(call.stack, call.path)}")

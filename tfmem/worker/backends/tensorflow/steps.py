@@ -98,3 +98,13 @@ def training_step(subject: Any, strategy: Any, specs: Any = None) -> Step:
         return loss
 
     return _on_each_replica(step, strategy, workload.xla, specs)
+
+
+def specs_of(one: Any, other: Any) -> Any:
+    """Those of two batches, with an axis left open wherever they differ."""
+
+    def spec(part: Any, its_like: Any) -> Any:
+        axes = zip(part.shape, its_like.shape, strict=True)
+        return tf.TensorSpec([axis if axis == like else None for axis, like in axes], part.dtype)
+
+    return tf.nest.map_structure(spec, one, other)

@@ -1,0 +1,1 @@
+"""PyTorch, by itself or under Keras 3."""

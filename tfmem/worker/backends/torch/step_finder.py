@@ -1,0 +1,154 @@
+"""Finding the steps of a loop in PyTorch.
+
+A call of an outermost module, or of compiled code, is a step of inference. A backward pass makes
+it one of training, which ends with the optimizer's update, or else as the next pass begins.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from tfmem.capture.scripts import LargestCall
+from tfmem.keras_arguments import flatten, leading_sizes
+from tfmem.worker.backends.torch import compiler
+from tfmem.worker.backends.torch.backend import Backend
+from tfmem.worker.backends.torch.kept_graphs import KeptGraphs
+from tfmem.worker.backends.torch.state import claim, on_card
+from tfmem.worker.error_boundary import Call
+from tfmem.worker.events import SETUP, Events
+from tfmem.worker.patches import patch, patch_method
+from tfmem.worker.stack import name_of_line, users_frames
+
+_ALLOCATIONS_IN_A_PART = 2000  # after which the history is emptied, at the end of a step
+_MOST_MODELS = 100
+
+
+class StepFinder:
+    def __init__(self, events: Events, backend: Backend) -> None:
+        self._events, self._backend = events, backend
+        self._graphs = KeptGraphs(events.facts.clues)
+        self._is_on_card = weakref.WeakKeyDictionary[Any, bool]()  # by module, once it has been
+        self._stepping = weakref.WeakSet[type]()  # the classes of optimizer that are hooked
+        self._inputs: list[Any] = []  # the shapes that the latest call was given
+        self._awaits_update, self._allocations = False, 0
+        self.models: list[Any] = []  # each is only what tells of one, such as its config
+        self.has_compiled = False
+        backend.sites.on_outermost = self._on_module
+        patch("run_compiled_torch", self._on_compiled)
+        patch("run_backward", self._on_backward)
+        patch("make_optimizer", self._on_optimizer)
+
+    @property
+    def _is_idle(self) -> bool:
+        is_open = self._backend.cards is not None
+        return is_open and self._events.stretch == SETUP and not compiler.is_compiling()
+
+    @contextmanager
+    def _stretch(self, name: str) -> Iterator[None]:
+        self._events.end_stretch(then=name)
+        try:
+            yield
+        finally:
+            self._events.end_stretch(then=SETUP)
+
+    def _uses_card(self, module: Any) -> bool:
+        """Not a loss, nor a transform of the data."""
+        if not self._is_on_card.get(module) and any(each.is_cuda for each in module.parameters()):
+            self._is_on_card[module] = self._backend.sites.has_news = True
+            if "config" in vars(module) and len(self.models) < _MOST_MODELS:
+                self.models.append(SimpleNamespace(config=module.config))
+        return module in self._is_on_card
+
+    def _on_module(self, call: Call) -> Any:
+        module, given = call.arguments[0], [call.arguments[1:], call.options]
+        if self._backend.operators and self._backend.cards:
+            self._backend.operators.watch_this_thread()
+        is_built = getattr(module, "built", True) is not False
+        if not (self._is_idle and is_built and self._uses_card(module)):
+            self._claim_inputs(given)
+            return call()
+        result = self._forward(call, given)
+        phase, clues = self._events.phase, self._events.facts.clues
+        if any(getattr(each, "grad_fn", None) for each in flatten(result)):
+            phase.keeps_graph = True
+            if not module.training:
+                self._graphs.look(phase)
+        batch, known = max(leading_sizes(self._inputs[:1]), default=0), clues.largest_call
+        if not module.training and batch > (known.batch if known else 0):
+            for frame in list(users_frames())[:1]:
+                where = name_of_line(frame.f_code.co_filename, frame.f_lineno)
+                clues.largest_call = LargestCall(where, batch)
+        return result
+
+    def _on_compiled(self, call: Call) -> Any:
+        self.has_compiled = True
+        return self._forward(call, []) if self._is_idle else call()
+
+    def _claim_inputs(self, given: Any) -> list[Any]:
+        tensors = [each for each in map(on_card, flatten(given)) if each is not None]
+        if fresh := [claim(each, "inputs") for each in tensors if each.grad_fn is None]:
+            self._backend.history.note("claims", fresh)
+        return tensors
+
+    def _forward(self, call: Call, given: Any) -> Any:
+        events, tensors = self._events, self._claim_inputs(given)
+        if tensors and tensors[0].grad_fn is None:
+            self._inputs = [SimpleNamespace(shape=tuple(each.shape)) for each in tensors]
+        events.given(tensors)
+        del tensors
+        with self._stretch("forward" if torch.is_grad_enabled() else "inference"):
+            call()
+        self._stepped(training=False)
+        return call.result
+
+    def _stepped(self, training: bool) -> None:
+        self._events.stepped(training)
+        allocations = self._backend.allocations()
+        may_be_in_a_step = torch.is_grad_enabled() and not training
+        if allocations - self._allocations > _ALLOCATIONS_IN_A_PART * (1 + 9 * may_be_in_a_step):
+            self._allocations = allocations
+            self._events.paused_between_ops()
+
+    def _on_backward(self, call: Call) -> Any:
+        if not self._is_idle:
+            return call()
+        clues = self._events.facts.clues
+        self._events.trains_on(self._inputs)
+        batch = max(leading_sizes(self._inputs[:1]), default=0)
+        clues.training_batch = max(clues.training_batch or 0, batch) or None
+        is_another, self._awaits_update = self._awaits_update, True
+        with self._stretch("backward"):
+            gradients = (each for each in map(on_card, flatten(call())) if each is not None)
+            self._backend.history.note("claims", [claim(each, "gradients") for each in gradients])
+        if is_another:
+            self._stepped(training=True)
+        return call.result
+
+    def _on_optimizer(self, call: Call) -> None:
+        call()
+        self.watch_updates(type(call.arguments[0]))
+
+    def watch_updates(self, kind: type) -> None:
+        if kind not in self._stepping:
+            self._stepping.add(kind)
+            patch_method(kind, "step", self._on_update)
+
+    def _on_update(self, call: Call) -> Any:
+        if not self._is_idle:
+            return call()
+        with self._stretch("update"):
+            call()
+        self._awaits_update = False
+        self._events.updated(id(call.arguments[0]))
+        self._stepped(training=True)
+        self._graphs.look(self._events.phase)
+        return call.result
+
+    def finish(self) -> None:
+        """A last backward pass that no update followed is a step too."""
+        if self._awaits_update and not self._events.facts.steps:
+            self._events.facts.steps = 1
