@@ -57,7 +57,8 @@ class Limits:
             seconds = trial(with_headroom(largest)).seconds
             row.samples_per_second = seconds and with_headroom(largest) * row.replicas / seconds
         row.fixed_bytes, row.per_sample_bytes = fit_line(search.needs, search.base) or (None, None)
-        if not (wanted.rival or self._generates) and row.facts.takes_sequences:
+        is_sharded = row.sharding != "replicate"  # whose table has no token budget, as it is slow
+        if not (wanted.rival or self._generates or is_sharded) and row.facts.takes_sequences:
             row.max_tokens = self._token_budget(search.fits * length, length)
         greedy, fresh = search, functools.partial(fresh_trial, self._job, self._launcher)
         if self._grows and largest:

@@ -35,7 +35,9 @@ class Planner:
         with self.open_subjects(launcher, cache) as subjects:
             targets = [each.job.target for each in subjects[0]]
             self._is_simulated = all(will_simulate(each, launcher.progress) for each in targets)
-            at_once = workers_at_once() if self._is_simulated else 1
+            # A model that has to be sharded takes XLA gigabytes of the host's memory to compile.
+            is_sharded = any(each.job.workload.sharding != "replicate" for each in subjects[0])
+            at_once = workers_at_once() if self._is_simulated and not is_sharded else 1
             # A script's searches take turns at each trial, so that many can be under way.
             self._at_once = at_once * (_SEARCHES_A_WORKER if self.answers.script else 1)
             self._stopping, self._trials_at_once = launcher.stopping, at_once

@@ -165,6 +165,7 @@ TARGETS = {
     "compile_torch": ["torch._inductor.compile_fx:compile_fx"],
     "run_compiled_torch": ["torch._inductor.output_code:CompiledFxGraph.__call__"],
     "join_ranks": [_C10D + "init_process_group", "torch.distributed:init_process_group"],
+    "run_ddp": ["torch.nn.parallel.distributed:DistributedDataParallel._pre_forward"],
     "make_group": [_C10D + "_new_process_group_helper"],
     "spawn_ranks": ["torch.multiprocessing.spawn:start_processes"],
     "set_trainer_up": ["transformers.training_args:TrainingArguments.__post_init__"],

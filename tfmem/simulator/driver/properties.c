@@ -17,6 +17,11 @@
     size_t shared_per_multiprocessor;                                         \
     int registers_per_multiprocessor
 
+#define LAUNCH_FIELDS                                              \
+    size_t shared_per_block_opt_in;                                \
+    int host_features[2], blocks_per_multiprocessor, window_bytes; \
+    size_t reserved_shared_per_block
+
 typedef struct {
     OPENING_FIELDS;
     int clock_khz;
@@ -27,7 +32,9 @@ typedef struct {
     char textures_and_bus[216];
     int memory_clock_khz;
     CLOSING_FIELDS;
-    char rest[380];
+    char features[44];
+    LAUNCH_FIELDS;
+    char rest[304];
 } properties_12;
 
 typedef struct {
@@ -38,7 +45,9 @@ typedef struct {
     int multiprocessors;
     char textures_and_bus[204];
     CLOSING_FIELDS;
-    char rest[372];
+    char features[36];
+    LAUNCH_FIELDS;
+    char rest[304];
 } properties_13;
 
 _Static_assert(sizeof(properties_12) == 1032, "cudaDeviceProp is 1032 bytes in CUDA 12");
@@ -68,6 +77,8 @@ _Static_assert(sizeof(properties_13) == 1008, "and 1008 in CUDA 13");
                      .threads_per_multiprocessor = GET(THREADS_PER_MULTIPROCESSOR),       \
                      .shared_per_multiprocessor = (size_t)GET(SHARED_PER_MULTIPROCESSOR), \
                      .registers_per_multiprocessor = GET(REGISTERS_PER_MULTIPROCESSOR),   \
+                     .shared_per_block_opt_in = (size_t)GET(SHARED_PER_BLOCK_OPT_IN),     \
+                     .blocks_per_multiprocessor = GET(BLOCKS_PER_MULTIPROCESSOR),         \
                      __VA_ARGS__};                                                        \
         snprintf(properties->name, sizeof properties->name, "%s", model()->name);         \
         return OK;                                                                        \

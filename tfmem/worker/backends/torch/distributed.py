@@ -20,9 +20,25 @@ def join_as_rank_zero(count: int, join: Callable[..., None] | None = None) -> No
     global ranks
     fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
     options = {"backend": "fake", "store": fake.FakeStore(), "world_size": count, "rank": 0}
+    if ranks == 1:
+        patch("run_ddp", _give_buckets_back, is_vital=True)
     (join or torch.distributed.init_process_group)(**options)
     if (ranks := count) > 1 and is_simulated():
         driver().ncclCommInitRank(ctypes.byref(ctypes.c_void_p()), count)  # for its buffers
+
+
+def _give_buckets_back(call: Call) -> Any:
+    """DDP wants each bucket as the result of its all-reduce, and the fake group gives none."""
+
+    def unchanged(_: Any, bucket: Any) -> Any:
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    if not (model := call.arguments[0])._comm_hooks:
+        unchanged.__annotations__ = {}  # which DDP checks
+        model.register_comm_hook(None, unchanged)
+    return call()
 
 
 class RankZero:
