@@ -98,6 +98,11 @@ def with_jax():
 
 
 @pytest.fixture(scope="session")
+def with_torch():
+    return _variables_for("torch", "torch")
+
+
+@pytest.fixture(scope="session")
 def companions():
     return _variables_for("companions", "grain")
 

@@ -1,8 +1,9 @@
 """Usage: python -m benchmarks.shortening [--seed=0] [--count=20] [--timeout=900] FOLDER [N ...]
 
 Scores `tfmem run` on generated scripts, and prints the table of docs/verdict.md. Run it from the
-top of the repository, with the extra [jax]. The folder keeps each script, its run and the oracle's
-run, which is used again. Numbers pick single scripts. It exits 1 if any answer is wrong, or any
+top of the repository, with the extra [jax], or with --torch and the extra [torch]. The folder keeps
+each script, its run and the oracle's run, which is used again.
+Numbers pick single scripts. It exits 1 if any answer is wrong, or any
 script could not be judged. A low timeout makes loops jump where they would have run on.
 A hundred scripts take about half an hour on two cores.
 """
@@ -64,10 +65,13 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=20)
     parser.add_argument("--timeout", type=float, default=900)
+    parser.add_argument("--torch", action="store_true")
     parser.add_argument("folder", type=Path)
     parser.add_argument("numbers", type=int, nargs="*")
     given = parser.parse_intermixed_args()
-    scripts = [generate(given.seed, number) for number in given.numbers or range(given.count)]
+    scripts = [
+        generate(given.seed, number, given.torch) for number in given.numbers or range(given.count)
+    ]
     comparisons = []
     with ThreadPoolExecutor(2) as pool:
         for future in [

@@ -97,7 +97,7 @@ def _oracle(script: Script, folder: Path) -> tuple[Peak | None, Peak | None]:
     """What the whole script needs on the card, and on the CPU if only a real run can follow it.
 
     The CPU has other kernels, and so another peak. Its values are therefore played back on the
-    simulated card. JAX keeps no count on the CPU, where its scripts run on TensorFlow.
+    simulated card. Only TensorFlow keeps a count on the CPU, so every script runs on it there.
     """
     if not script.rests_on_values:
         return _needed(folder, script.backend, *_WHOLE), None

@@ -34,10 +34,11 @@ class Script:
         return bool(self.computed)
 
 
-def generate(seed: int, number: int) -> Script:
+def generate(seed: int, number: int, on_torch: bool = False) -> Script:
     """Every second script is meant to fit."""
     script = Script(f"{seed}-{number:03}", is_meant_to_fit=number % 2 == 0)
-    _Writer(script).write()
+    script.name += "-torch" * on_torch
+    _Writer(script).write(on_torch)
     return script
 
 
@@ -60,14 +61,15 @@ class _Writer:
 
     def _pick(self, trait: str, table: dict[str, _T]) -> _T:
         """A choice among those that the script's backend has."""
-        on_jax = self._script.backend == "jax"
-        names = [name for name in table if not (on_jax and "tf." in repr(table[name]))]
+        modules = {"tensorflow": "tf.", "torch": "torch."}
+        others = [each for name, each in modules.items() if name != self._script.backend]
+        names = [name for name in table if not any(each in repr(table[name]) for each in others)]
         self._script.traits[trait] = name = self._random.choice(names)
         return table[name]
 
-    def write(self) -> None:
+    def write(self, on_torch: bool) -> None:
         script, chance = self._script, self._random.random
-        script.backend = "jax" if chance() < 0.25 else "tensorflow"
+        script.backend = "torch" if on_torch else "jax" if chance() < 0.25 else "tensorflow"
         self._is_fit = chance() < 0.4
         loop = self._pick("loop", parts.FITS if self._is_fit else parts.OWN_LOOPS)
         sources = {k: v for k, v in parts.DATA.items() if not (self._is_fit and k == "list")}
@@ -92,6 +94,7 @@ class _Writer:
         imports, definition = parts.IMPORTS, ""
         if script.backend == "tensorflow":
             imports += "\nimport tensorflow as tf"
+        imports += "\nimport torch" * on_torch
         if is_apart:
             definition, body = self._set_apart(body, None if is_shared else counter.count)
         if definition and self._pick("file", {"the same": False, "another": True}):

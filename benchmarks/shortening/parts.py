@@ -98,6 +98,16 @@ model.optimizer.build(model.weights)"""
 STEPS = {
     "tf.function": f"@tf.function\n{_TAPE}",
     "eager tape": _TAPE,
+    "backward": """\
+optimizer = torch.optim.SGD([each.value for each in model.weights], 0.01)
+
+def train(x, y):
+    predicted, y = model(x, training=True), torch.as_tensor(y).to(run.table.device)
+    loss = ((predicted - y) ** 2).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return {"loss": loss.item(), "binary_accuracy": (predicted > 0.5).float().mean().item()}""",
     "train_on_batch": """\
 def train(x, y):
     return model.train_on_batch(np.asarray(x), np.asarray(y), return_dict=True)""",

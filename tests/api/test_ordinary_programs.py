@@ -1,4 +1,4 @@
-"""Programs drawn from Keras's API end under `run` as they do under plain Python."""
+"""Programs drawn from Keras's and PyTorch's APIs end under `run` as they do under plain Python."""
 
 import os
 import re
@@ -20,7 +20,16 @@ MORE = [
     *(("tf_keras", group, [CPU]) for group in ("inputs", "options")),
     ("tf_keras", "inputs", [SIMULATED]),
     ("jax", "inputs", [SIMULATED]),
+    *(("torch", group, [SIMULATED]) for group in ("inputs", "callbacks", "models")),
 ]
+# PyTorch is installed without NVIDIA's libraries, so even on the CPU it needs the driver's.
+WITH_TORCH = """
+import os, runpy, sys
+from tfmem.simulator.pytorch import load_with_its_import
+load_with_its_import()
+sys.argv, sys.path[0] = sys.argv[1:], os.path.dirname(sys.argv[1])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def endings(output):
@@ -34,6 +43,8 @@ def endings(output):
         *(("tensorflow", group, [SIMULATED]) for group in GROUPS if group != "models"),
         *(("jax", group, [SIMULATED]) for group in GROUPS if group != "inputs"),
         ("tf_keras", "options", [SIMULATED]),
+        ("torch", "options", [SIMULATED]),
+        ("torch", "pytorch", ["--card=l4"]),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(each[2:] for each in value),
@@ -41,17 +52,25 @@ def endings(output):
 def test_each_ends_the_same_way(request, tmp_path, kind, group, devices):
     extras = ["with_jax"] * (kind == "jax" or group == "companions")
     extras += ["companions"] * (group == "companions") + ["tables"] * (group == "inputs")
+    extras += ["with_torch"] * (kind == "torch")
     paths = (request.getfixturevalue(each).get("PYTHONPATH") for each in extras)
     env = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)) or os.getenv("PYTHONPATH", ""),
-        "KERAS_BACKEND": "jax" if kind == "jax" else "tensorflow",
+        "KERAS_BACKEND": "tensorflow" if kind == "tf_keras" else kind,
         "TMPDIR": str(tmp_path),
         "no_proxy": "127.0.0.1",
     }
     line = [str(PROGRAMS / "table.py"), "tf_keras" if kind == "tf_keras" else "keras", group]
-    plain = subprocess.run(
-        [sys.executable, *line], env=os.environ | env, capture_output=True, text=True, check=True
-    )
+    line = [str(PROGRAMS / "pytorch.py")] if group == "pytorch" else line
+    with simulated_environment(find_card("t4"), count=0) as no_card:
+        start, base = (["-c", WITH_TORCH], no_card) if kind == "torch" else ([], os.environ)
+        plain = subprocess.run(
+            [sys.executable, *start, *line],
+            env=base | env,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
     expected = endings(plain.stdout)
     assert expected
     assert {name: end for name, end in expected.items() if "raised" in end} == {}, plain.stderr
@@ -61,7 +80,7 @@ def test_each_ends_the_same_way(request, tmp_path, kind, group, devices):
         assert endings(finished.stderr) == expected, device
         assert (result["verdict"], result["verdict_reasons"]) == ("fits", []), device
         is_shortened = any(phase["shortened"] for phase in result["script"]["phases"])
-        assert is_shortened == (device == SIMULATED)
+        assert is_shortened == (device != CPU)
 
 
 def stock_callbacks():

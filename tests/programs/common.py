@@ -2,7 +2,7 @@
 
 import numpy as np
 
-KERAS_3 = ("tensorflow", "jax")
+KERAS_3 = ("tensorflow", "jax", "torch")
 ON_TENSORFLOW = ("tensorflow", "tf_keras")
 PROGRAMS = {}
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding, of_peak
 from tfmem.capture.records import Capture
-from tfmem.units import format_size
+from tfmem.units import MIB, format_size
 
 EXPANDABLE = "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`"
+_MUCH = 256 * MIB  # of gaps, as a few of its segments of 20 MiB are always partly empty
 
 
 def graph_kept(capture: Capture) -> Iterator[Finding]:
@@ -48,7 +49,7 @@ def fragmentation(capture: Capture) -> Iterator[Finding]:
     """The part of the pool that is neither live nor in a segment that could be given back."""
     device = groups.fullest_device(capture)
     gaps = (device.pinned_pool_bytes or 0) - device.peak_bytes
-    if not capture.failure and gaps > max(device.peak_bytes / 10, LEAST_AT_STAKE):
+    if not capture.failure and gaps > max(device.peak_bytes / 10, _MUCH):
         text = (
             f"Of the {format_size(device.pool_bytes)} that PyTorch reserves, {format_size(gaps)} "
             f"is fragmentation: gaps between live blocks. {EXPANDABLE} closes most of them."

@@ -101,7 +101,9 @@ EXPORT int cuCtxSetCurrent(void *context)
 
 EXPORT int cuCtxGetCurrent(void **context)
 {
-    *context = current;
+    /* Any call of a real runtime gives a thread its context, and PyTorch warns if it has none. */
+    bool is_implied = !current && pytorch.multiprocessors && has_context(card_of_ordinal(0));
+    *context = is_implied ? context_of(0) : current;
     return OK;
 }
 

@@ -122,10 +122,14 @@ EXPORT int cudnnGetRNNWeightParams(void *handle UNUSED, network *rnn, int layer,
                                    address_t *weights_at, tensor *bias, address_t *bias_at)
 {
     int hidden = rnn->hidden, wide = columns(rnn, layer, matrix);
-    *weights = (tensor){rnn->type, 3, {1, hidden, wide}, {hidden * wide, wide, 1}};
-    *bias = (tensor){rnn->type, 3, {1, hidden, 1}, {hidden, 1, 1}};
-    *weights_at = space + elements_before(rnn, layer, matrix) * width(rnn);
-    *bias_at = space + elements_before_bias(rnn, layer, matrix) * width(rnn);
+    if (weights) { /* PyTorch asks for one of the two at a time */
+        *weights = (tensor){rnn->type, 3, {1, hidden, wide}, {hidden * wide, wide, 1}};
+        *weights_at = space + elements_before(rnn, layer, matrix) * width(rnn);
+    }
+    if (bias) {
+        *bias = (tensor){rnn->type, 3, {1, hidden, 1}, {hidden, 1, 1}};
+        *bias_at = space + elements_before_bias(rnn, layer, matrix) * width(rnn);
+    }
     return OK;
 }
 

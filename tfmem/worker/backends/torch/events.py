@@ -51,7 +51,6 @@ class ScriptWatcher:
         return None
 
     def finish(self) -> Compilation:
-        self._finder.finish()
         words = "a part of it" if self._finder.has_compiled else None
         return Compilation(words, models=self._finder.models)
 

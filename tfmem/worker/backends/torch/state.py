@@ -21,7 +21,7 @@ Role = Literal["weights", "optimizer"]
 def on_card(tensor: Any) -> Any:
     """This card's part of a tensor, or None if it has no memory of its own there."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    with contextlib.suppress(RuntimeError):  # as from a sparse one
+    with contextlib.suppress(RuntimeError, ValueError):  # from a sparse one, or a lazy one
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda and tensor.data_ptr():
             return tensor
     return None

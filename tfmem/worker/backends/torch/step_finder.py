@@ -1,9 +1,10 @@
 """Finding the steps of a loop in PyTorch.
 
 A call of an outermost module, or of compiled code, is a step of inference. A backward pass makes
-it one of training, which ends with the optimizer's update, or else as the next pass begins.
+it one of training, which ends with the optimizer's update, or else with the next such pass.
 """
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class StepFinder:
         patch("run_compiled_torch", self._on_compiled)
         patch("run_backward", self._on_backward)
         patch("make_optimizer", self._on_optimizer)
+        patch("update_weights", self._on_update)  # by Keras's, in a loop of the script's own
 
     @property
     def _is_idle(self) -> bool:
@@ -120,11 +122,12 @@ class StepFinder:
         self._events.trains_on(self._inputs)
         batch = max(leading_sizes(self._inputs[:1]), default=0)
         clues.training_batch = max(clues.training_batch or 0, batch) or None
-        is_another, self._awaits_update = self._awaits_update, True
+        may_update = self._stepping or "keras" in sys.modules
+        is_whole, self._awaits_update = self._awaits_update or not may_update, True
         with self._stretch("backward"):
             gradients = (each for each in map(on_card, flatten(call())) if each is not None)
             self._backend.history.note("claims", [claim(each, "gradients") for each in gradients])
-        if is_another:
+        if is_whole:
             self._stepped(training=True)
         return call.result
 
@@ -147,8 +150,3 @@ class StepFinder:
         self._stepped(training=True)
         self._graphs.look(self._events.phase)
         return call.result
-
-    def finish(self) -> None:
-        """A last backward pass that no update followed is a step too."""
-        if self._awaits_update and not self._events.facts.steps:
-            self._events.facts.steps = 1

@@ -72,8 +72,8 @@ class Values:
             return self._uncomputed(operator, call, tensors)
         if operator.gives_a_number or operator.is_sized_by_values:
             return self._computed_first(operator, call, tensors, values)
-        made = [*(() if targets else tensors_in([call()])), *targets]
-        result = call() if targets else call.result
+        result = self._with_masks(call, masks) if (masks := _masks(operator, call)) else call()
+        made = targets or tensors_in([result])
         if not all(map(is_small, made)):
             is_uniform = operator.is_pointwise and not targets and values
             if not (is_uniform and all(not any(each.stride()) for each in values.values())):
