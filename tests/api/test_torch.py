@@ -283,7 +283,7 @@ def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(
         (["--xla"], "--xla"),
         (["--gpus=2", "--sharding=tensor"], "DDP and FSDP"),
         (["--device=cpu"], "no count"),
-        (["--backend=jax", "--expandable_segments"], "PyTorch's"),
+        (["--backend=tensorflow", "--expandable_segments"], "PyTorch's"),
     ],
 )
 def test_what_it_cannot_do_is_refused(in_process, flags, said):
@@ -295,4 +295,5 @@ def test_without_the_extra_a_script_gets_the_install_line(run_source):
     if importlib.util.find_spec("torch"):
         pytest.skip("PyTorch is installed")
     finished = run_source("import torch", "--card=t4", "train.py")
-    assert_refused(finished.returncode, finished.stderr, "pip install '.[torch]'")
+    assert finished.returncode == 1
+    assert finished.stderr.endswith("pip install '.[torch]'\n")

@@ -161,6 +161,7 @@ TARGETS = {
     "make_optimizer": ["torch.optim.optimizer:Optimizer.__init__"],
     "make_loader": [_LOADER + "__init__"],
     "start_loader": [_LOADER + "__iter__"],
+    "find_keys": ["torch._ops:_compute_keyset"],
     "skip_frame": ["torch._dynamo.trace_rules:check"],
     "compile_torch": ["torch._inductor.compile_fx:compile_fx"],
     "run_compiled_torch": ["torch._inductor.output_code:CompiledFxGraph.__call__"],

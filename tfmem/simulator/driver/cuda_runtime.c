@@ -42,6 +42,8 @@ typedef struct {
 EXPORT int cudaFuncGetAttributes(function_attributes *attributes)
 {
     int version = model()->major * 10 + (model()->major < 8 ? model()->minor : 0);
+    if (cuda_version() >= 13000 && version < 75) /* the oldest that CUDA 13 builds for */
+        version = 75;
     *attributes = (function_attributes){0, 0, 0, 1024, 32, version, version};
     return OK;
 }

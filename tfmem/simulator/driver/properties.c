@@ -29,7 +29,9 @@ typedef struct {
     int major, minor;
     size_t texture_alignment[2];
     int overlap, multiprocessors;
-    char textures_and_bus[216];
+    char textures[192];
+    int pci_bus;
+    char bus[20];
     int memory_clock_khz;
     CLOSING_FIELDS;
     char features[44];
@@ -43,7 +45,9 @@ typedef struct {
     int major, minor;
     size_t texture_alignment[2];
     int multiprocessors;
-    char textures_and_bus[204];
+    char textures[180];
+    int pci_bus;
+    char bus[20];
     CLOSING_FIELDS;
     char features[36];
     LAUNCH_FIELDS;
@@ -72,6 +76,7 @@ _Static_assert(sizeof(properties_13) == 1008, "and 1008 in CUDA 13");
                      .major = GET(MAJOR),                                                 \
                      .minor = GET(MINOR),                                                 \
                      .multiprocessors = GET(MULTIPROCESSORS),                             \
+                     .pci_bus = GET(PCI_BUS),                                             \
                      .bus_width = GET(BUS_WIDTH),                                         \
                      .l2_bytes = GET(L2_BYTES),                                           \
                      .threads_per_multiprocessor = GET(THREADS_PER_MULTIPROCESSOR),       \

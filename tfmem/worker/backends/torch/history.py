@@ -1,5 +1,7 @@
 """PyTorch's own memory history, saved as its memory viewer's snapshot with tfmem's notes beside."""
 
+import functools
+import itertools
 import pickle
 import time
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 
 from tfmem.job.protocol import SNAPSHOT_NOTES
+from tfmem.worker.stack import is_tfmems_file
 
 _MOST_EVENTS = 2**21  # in a part, which is ended long before
 
@@ -15,6 +18,11 @@ _MOST_EVENTS = 2**21  # in a part, which is ended long before
 def now() -> float:
     """On the clock of the history, which counts microseconds."""
     return time.time_ns() / 1000
+
+
+@functools.cache
+def _is_shown(file: str) -> bool:
+    return not is_tfmems_file(file)
 
 
 class History:
@@ -36,6 +44,9 @@ class History:
         snapshot = torch.cuda.memory._snapshot() if keep else None
         self._switch(None)  # which also empties it
         if snapshot is not None:
+            for each in itertools.chain(*snapshot["device_traces"]):
+                if frames := each.get("frames"):
+                    each["frames"] = [frame for frame in frames if _is_shown(frame["filename"])]
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_bytes(pickle.dumps(snapshot | {SNAPSHOT_NOTES: notes}))
 

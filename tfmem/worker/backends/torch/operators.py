@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from tfmem.worker.backends.torch import compiler
 from tfmem.worker.backends.torch.history import History, now
 from tfmem.worker.backends.torch.schemas import Operator, tensors_in
 from tfmem.worker.backends.torch.state import dtype_of
@@ -24,6 +23,12 @@ _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _KERNELS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACING = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+def _is_being_traced() -> bool:
+    """Under fake tensors, as by torch.compile, which folds its constants on real ones."""
+    return any(torch._C._get_dispatch_mode(each) for each in _TRACING)
 
 
 class Operators:
@@ -47,6 +52,7 @@ class Operators:
     def _register(self) -> None:
         others, own = self._libraries = [torch.library.Library(n, "IMPL") for n in ("_", "aten")]
         others.m.fallback_fallthrough(_KEY_NAME)
+        patch("find_keys", lambda call: call() - _KEYS, is_vital=True)  # for Python's own operators
         has_kernel = {
             name
             for key in _KERNELS
@@ -70,7 +76,7 @@ class Operators:
 
     def _on_call(self, operator: Operator, call: Call) -> Any:
         tensors = tensors_in(call.arguments) + tensors_in(call.options.values())
-        if any(type(each) not in _PLAIN for each in tensors) or compiler.is_compiling():
+        if any(type(each) not in _PLAIN for each in tensors) or _is_being_traced():
             return call()
         device = call.options.get("device")
         is_from_card = any(each.is_cuda for each in tensors)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tfmem.capture.scripts import LargestCall
+from tfmem.capture.scripts import LargestCall, ScriptPhase
 from tfmem.keras_arguments import flatten, leading_sizes
 from tfmem.worker.backends.torch import compiler
 from tfmem.worker.backends.torch.backend import Backend
@@ -38,6 +38,7 @@ class StepFinder:
         self._awaits_update, self._allocations = False, 0
         self.models: list[Any] = []  # each is only what tells of one, such as its config
         self.has_compiled = False
+        self._latest: ScriptPhase | None = None  # in which a module last recorded a graph
         backend.sites.on_outermost = self._on_module
         patch("run_compiled_torch", self._on_compiled)
         patch("run_backward", self._on_backward)
@@ -76,7 +77,7 @@ class StepFinder:
         result = self._forward(call, given)
         phase, clues = self._events.phase, self._events.facts.clues
         if any(getattr(each, "grad_fn", None) for each in flatten(result)):
-            phase.keeps_graph = True
+            phase.keeps_graph, self._latest = True, phase
             if not module.training:
                 self._graphs.look(phase)
         batch, known = max(leading_sizes(self._inputs[:1]), default=0), clues.largest_call
@@ -120,6 +121,8 @@ class StepFinder:
             return call()
         clues = self._events.facts.clues
         self._events.trains_on(self._inputs)
+        if self._latest:  # which may be a loop within the step, over its parts or its positions
+            self._latest.keeps_graph = False
         batch = max(leading_sizes(self._inputs[:1]), default=0)
         clues.training_batch = max(clues.training_batch or 0, batch) or None
         may_update = self._stepping or "keras" in sys.modules
