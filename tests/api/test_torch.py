@@ -230,9 +230,9 @@ def test_the_physical_path_gives_the_simulated_peak_on_the_stand_in(blocks, meas
 
 def test_the_flagfile_names_the_logits(once, with_torch):
     flagfile = f"--flagfile={ROOT / 'flags/mbert_vs_mt5_torch.flags'}"
-    bert, mt5 = once("diagnose", flagfile, env=with_torch)["runs"]
-    assert finding_ids(bert)[0] == "vocabulary_logits"
-    assert peak(bert) > 1.3 * peak(mt5)
+    report = once("diagnose", flagfile, env=with_torch)
+    assert finding_ids(report["runs"][0])[0] == "vocabulary_logits"
+    assert re.match(r"bert.* higher than mt5.* more on vocabulary logits", report["comparison"])
 
 
 def test_a_models_plan_has_pytorchs_own_remedies(once, with_torch):

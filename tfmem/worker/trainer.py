@@ -57,7 +57,7 @@ class Trainers:
         self._facts.note_batch(size, 0)
         given.per_device_train_batch_size = -(-size // parts)
         given.gradient_accumulation_steps *= parts
-        given.gradient_checkpointing |= changes.recompute
+        given.gradient_checkpointing = changes.recompute or given.gradient_checkpointing
         given.optim = "adafactor" if changes.lighter_optimizer else given.optim
         if changes.mixed_precision and lacks["mixed_precision"]:
             setattr(given, half, True)

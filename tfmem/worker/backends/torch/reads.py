@@ -20,7 +20,7 @@ from tfmem.worker.stack import (
 
 # Those that only check or report, with the answer that lets them go on.
 _HARMLESS = {"torch.distributions": True, "torch.nn.init": False}
-_ONLY_A_CHECK = re.compile(r"\s*(?:(assert)\b|(?:el)?if (not )?.*:\s*(?:raise|\w+\.warn\w*\())")
+_ONLY_A_CHECK = re.compile(r"\s*(?:(assert)\b|(?:el)?if (not )?.*:\s*(?:raise|(?:\w+\.)?warn))")
 
 
 def _caller() -> Caller | None:

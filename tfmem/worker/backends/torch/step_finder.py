@@ -4,6 +4,7 @@ A call of an outermost module, or of compiled code, is a step of inference. A ba
 it one of training, which ends with the optimizer's update, or else with the next such pass.
 """
 
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -62,8 +63,9 @@ class StepFinder:
         """Not a loss, nor a transform of the data."""
         if not self._is_on_card.get(module) and any(each.is_cuda for each in module.parameters()):
             self._is_on_card[module] = self._backend.sites.has_news = True
-            if "config" in vars(module) and len(self.models) < _MOST_MODELS:
-                self.models.append(SimpleNamespace(config=module.config))
+            configs = (vars(each)["config"] for each in module.modules() if "config" in vars(each))
+            self.models += [SimpleNamespace(config=each) for each in itertools.islice(configs, 1)]
+            del self.models[_MOST_MODELS:]
         return module in self._is_on_card
 
     def _on_module(self, call: Call) -> Any:
