@@ -157,6 +157,20 @@ def test_the_fewest_cards_that_fit(tmp_path, with_jax):
     ]
 
 
+def test_one_card_running_out_does_not_leave_the_others_waiting(on_cards):
+    source = """
+        import jax, jax.numpy as jnp
+        spread = jax.NamedSharding(jax.make_mesh([2], ["cards"]), jax.P("cards"))
+        parts = jax.jit(lambda: jnp.ones([2, 2**15]), out_shardings=spread)()
+        ballast = [jnp.ones(2**29).block_until_ready() for _ in range(7)]
+        work = jax.jit(lambda x: jnp.sort(x[:, :, None] * x[:, None, :]).sum())
+        work(parts).block_until_ready()
+    """
+    run = on_cards(source, count=2, status=3)
+    assert "the other cards waited" in run["failure"]["message"]
+    assert run["devices"][0]["needed"]["peak_bytes"] >= 18 * 1024 * MIB
+
+
 def test_a_job_of_several_hosts_is_refused_with_the_reason(run_source, with_jax):
     source = "import jax; jax.distributed.initialize('127.0.0.1:1', 2, 0); jax.numpy.ones(9)"
     finished = run_source(source, "--card=l4", "train.py", env=with_jax)

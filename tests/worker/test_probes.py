@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tfmem.worker.script import probes
-from tfmem.worker.script.arms import PROBE, arms_of
+from tfmem.worker.script.arms import PROBE, arms_of, only_makes_text
 
 PROGRAMS = {
     "while": """
@@ -138,3 +138,17 @@ def test_what_an_arm_does(body, works, leaves):
 def test_what_follows_a_branch_is_an_arm_if_the_other_skips_it():
     branch, *rest = ast.parse("if step < 900: continue\nsample()").body
     assert [arm.works for arm in arms_of(branch, rest, in_loop=True)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_text"),
+    [
+        ("text = ''\nif seconds > 9: text += str(int(seconds))\nreturn text", True),
+        ("text = 'a'\nif seconds > 9: text = seconds\nreturn text", False),
+        ("if seconds > 9: model(x)\nreturn 'done'", False),
+        ("if seconds > 9: run.rows = 99\nreturn f'{seconds}'", False),
+    ],
+)
+def test_a_function_that_only_makes_text_is_told_from_one_that_works(body, is_text):
+    [function] = ast.parse("def spell(seconds):\n" + textwrap.indent(body, " ")).body
+    assert only_makes_text(function) == is_text

@@ -94,8 +94,8 @@ def is_logits(capture: Capture, tensor: Tensor) -> bool:
     """Whether it has a value for every word of the vocabulary, for each sample or position."""
     model, shape = capture.model, tensor.shape
     # KerasHub's head is its embedding layer, called in reverse.
-    heads = ("head", "embeddings", "other") if "keras-hub" in capture.versions else ("head",)
-    heads += ("other",) * (capture.backend == "torch")  # whose models take their own loss
+    heads = ["head", "embeddings", "other"] if "keras-hub" in capture.versions else ["head"]
+    heads += ["other"] * (capture.backend == "torch")  # whose models take their own loss
     if tensor.category in FIXED or tensor.block not in heads or not shape:
         return False
     if len(shape) < 2 or model.vocab_size not in shape[1:]:

@@ -21,6 +21,8 @@ fatal_errors: list[Exception] = []  # kept, as a script's bare `except` could sw
 log_descriptor = 2
 is_real_run = False  # whether a script's results are real, so that no fault of tfmem's may stop it
 
+# Answers, from another thread, as if the workload had raised this. It is for one that is stuck.
+give_up: Callable[[Exception], object] = bool
 is_being_compiled: Callable[[], bool] = bool  # true only to torch.compile, as it reads a hook
 
 _NO_RESULT = object()

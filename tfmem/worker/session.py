@@ -67,6 +67,7 @@ class Session:
     def __init__(self, job: Job, folder: Path, backend: Backend) -> None:
         self.job, self.backend, self.devices = job, backend, backend.open(job)
         self.phases: list[PhaseReading] = []
+        self.current = ""  # the name of the latest phase to have been entered
         self.part_start = 0  # the first phase of the trace's latest part
         self.tracing, self._folder, self._parts = False, folder / PROFILE_FOLDER, 0
 
@@ -86,7 +87,7 @@ class Session:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        completed = False
+        completed, self.current = False, name
         try:
             yield
             self.backend.synchronise()

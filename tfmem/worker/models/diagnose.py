@@ -7,6 +7,7 @@ from tfmem.device.size_errors import outcome_on_card
 from tfmem.job.channel import Channel
 from tfmem.job.protocol import Doing
 from tfmem.structs import replace
+from tfmem.worker import error_boundary
 from tfmem.worker.backends import part_of
 from tfmem.worker.models.builders import make_subject
 from tfmem.worker.session import Session
@@ -22,12 +23,24 @@ def diagnose(session: Session, channel: Channel) -> None:
     channel.send(Doing("loading the model"))
     subject, failure = make_subject(session.job), None
     session.start_trace()
+
+    def give_up(error: Exception) -> None:
+        session.end_phase(session.current, completed=False)
+        _answer(subject, session, channel, error)
+
+    error_boundary.give_up = give_up
     try:
         _run(subject, session, channel)
     except Exception as error:
         if outcome_on_card(error) is None:
             raise
         failure = error
+    _answer(subject, session, channel, failure)
+
+
+def _answer(
+    subject: "Subject", session: Session, channel: Channel, failure: Exception | None
+) -> None:
     compiled = _describe_compilation(subject, len(session.devices.labels))
     facts, xla = subject.describe(), subject.workload.xla
     channel.send(session.finish(failure, facts, compiled=compiled, step_compiled=xla))

@@ -10,7 +10,7 @@ from tfmem.job.channel import POLL_SECONDS, Channel
 from tfmem.job.protocol import Doing, Size, Tried
 from tfmem.structs import replace
 from tfmem.text import error_line
-from tfmem.worker import uncomputed
+from tfmem.worker import error_boundary, uncomputed
 from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import failed_hooks
 from tfmem.worker.models.builders import make_subject
@@ -42,6 +42,7 @@ def serve_trials(session: Session, channel: Channel) -> None:
         failure = error
     channel.send(session.finish(failure, subject.describe()))
     step = _AnySize(subject, strategy, len(session.devices.labels))
+    error_boundary.give_up = lambda error: channel.send(Tried("out_of_memory", error=str(error)))
     while failure is None:
         while (size := channel.poll()) is None:
             time.sleep(POLL_SECONDS)

@@ -14,6 +14,7 @@ _PRINTING = re.compile(
     rf"|\w*(Error|Exit|Exception|Iteration)|{PROBE}"
 )
 _SAVING = re.compile(r"open|dump|mkdir|makedirs|save(_weights|_model|_pretrained|fig|z)?")
+_OF_TEXT = ("int", "str", "round", "divmod", "format")
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 
 
@@ -57,6 +58,25 @@ def _names_a_text(node: ast.AST) -> bool:
     """As `label = "cat"` does. A later branch on that name is followed by itself."""
     return (
         isinstance(node, ast.Assign) and type(node.targets[0]) is ast.Name and _is_text(node.value)
+    )
+
+
+def only_makes_text(function: ast.FunctionDef) -> bool:
+    """As one that spells out a time does. No arm of it can use the card, or change a size."""
+    nodes = list(_walk(function.body))
+    assigned = (each for each in nodes if isinstance(each, ast.Assign))
+    texts = {name_of(each.targets[0]) for each in assigned if _names_a_text(each)}
+    texts -= {
+        name_of(e.targets[0]) for e in nodes if type(e) is ast.Assign and not _names_a_text(e)
+    }
+    results = [each.value for each in nodes if isinstance(each, ast.Return) and each.value]
+    stored = (each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store))
+    return (
+        bool(results)
+        and all(_is_text(e) or (type(e) is ast.Name and e.id in texts) for e in results)
+        and all(type(each) is ast.Name for each in stored)
+        and all(name_of(e.func) in _OF_TEXT for e in nodes if isinstance(e, ast.Call))
+        and not any(isinstance(each, ast.Global | ast.Nonlocal) for each in nodes)
     )
 
 

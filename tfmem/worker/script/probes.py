@@ -16,7 +16,15 @@ from typing import Any
 from tfmem.worker import error_boundary
 from tfmem.worker.error_boundary import Call, hooked
 from tfmem.worker.script import results
-from tfmem.worker.script.arms import PROBE, Arm, arms_of, arms_of_choice, assigned_in, name_of
+from tfmem.worker.script.arms import (
+    PROBE,
+    Arm,
+    arms_of,
+    arms_of_choice,
+    assigned_in,
+    name_of,
+    only_makes_text,
+)
 from tfmem.worker.script.conditions import PURE, Condition, is_variable
 from tfmem.worker.script.sites import ForSite, NextSite, answer
 from tfmem.worker.stack import is_users_file
@@ -107,7 +115,8 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any(_READS_BYTECODE.search(ast.unparse(each)) for each in node.decorator_list):
+        is_read = any(_READS_BYTECODE.search(ast.unparse(each)) for each in node.decorator_list)
+        if is_read or only_makes_text(node):
             return node
         around, self._loop, self._function = (self._loop, self._function), None, node.name
         self.generic_visit(node)

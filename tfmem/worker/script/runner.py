@@ -66,7 +66,7 @@ class ScriptRunner:
         """Ends as Python would. The answer is sent last, after threads and exit handlers."""
         self._finish = finish
         atexit.register(self._answer)
-        os._exit = self._exit_at_once
+        os._exit, error_boundary.give_up = self._exit_at_once, self._give_up
         threading.excepthook = hooked(threading.excepthook, self._on_thread_error, "thread_error")
         self._channel.send(Doing("running the script"))
         try:
@@ -132,6 +132,10 @@ class ScriptRunner:
             timer = threading.Timer(_SECONDS_FOR_THREADS, self._exit_at_once, [0])
             timer.daemon = True
             timer.start()
+
+    def _give_up(self, error: Exception) -> None:
+        self._failure, self.facts.error = error, _quoted(error)
+        self._exit_at_once(1)
 
     def _exit_at_once(self, status: int) -> NoReturn:
         self._end_with(status)

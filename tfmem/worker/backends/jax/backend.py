@@ -1,6 +1,7 @@
 """What a session asks of the framework, answered by JAX."""
 
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -20,11 +21,14 @@ from tfmem.job.protocol import (
 from tfmem.job.versions import require_backend
 from tfmem.simulator.environment import driver
 from tfmem.text import first_line
+from tfmem.worker import error_boundary
 from tfmem.worker.backends.jax import devices
+from tfmem.worker.backends.jax.deadlock import wait_for_deadlock
 from tfmem.worker.backends.jax.origins import JaxOrigins
 from tfmem.worker.backends.jax.profiler import Profiler
 from tfmem.worker.backends.jax.variables import Variables
 from tfmem.worker.convolutions import ConvolutionWatcher
+from tfmem.worker.error_boundary import guarded
 from tfmem.worker.session import Devices
 
 
@@ -42,7 +46,7 @@ class Backend:
         self.variables = Variables(self.sites.here)
         self._profiler: Profiler | None = None
         self.convolutions: ConvolutionWatcher | None = None
-        self._known_peak = 0
+        self._known_peak, self.is_stuck = 0, False
 
     def open(self, job: Job) -> Devices:
         require_backend(self.name)
@@ -66,6 +70,10 @@ class Backend:
             driver().tfmemShortenWaitInJax()
             driver().tfmemSharePoolTablesInJax()
             self.convolutions = ConvolutionWatcher(self._live_on_card, all_compiled=True)
+            if self._cards[1:]:
+                threading.Thread(
+                    target=guarded(self._end_deadlock, "deadlock"), daemon=True
+                ).start()
         self._meters = [meters[card.local_hardware_id] for card in self._cards]
         labels = [f"GPU:{index}" for index in range(len(self._cards))]
         pool = self.pool
@@ -78,6 +86,10 @@ class Backend:
             pool.own_growth,
             pool.allocator,
         )
+
+    def _end_deadlock(self) -> None:
+        error, self.is_stuck = wait_for_deadlock(self.allocations), True
+        error_boundary.give_up(error)
 
     def _counts(self, name: str) -> list[int]:
         return [card.memory_stats().get(name, 0) for card in self._cards]
@@ -124,7 +136,7 @@ class Backend:
 
     def synchronise(self) -> None:
         """Raises any error that an array has been holding, as dispatch is asynchronous."""
-        for array in jax.live_arrays("cuda"):
+        for array in () if self.is_stuck else jax.live_arrays("cuda"):
             if not array.is_deleted():
                 array.block_until_ready()
 

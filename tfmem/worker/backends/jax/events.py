@@ -56,7 +56,9 @@ class ScriptWatcher:
     def unraised_error(self) -> BaseException | None:
         try:
             self.backend.synchronise()
-            if self._simulated:  # which queues behind the work whose results were dropped
+            if (
+                self._simulated and not self.backend.is_stuck
+            ):  # which queues behind the work whose results were dropped
                 jax.numpy.zeros(()).block_until_ready()
         except (RuntimeError, ValueError) as error:
             if outcome_of(error):
