@@ -13,7 +13,7 @@ from tfmem.planning.subject import OUT_OF_MEMORY, WITHIN, Trial, Wanted
 from tfmem.units import format_size
 
 _BUCKETS = 8
-_CONTEXT_WITHIN = 0.01
+_CONTEXT_WITHIN, _SHARDED_WITHIN = 0.01, 0.25
 
 
 class Limits:
@@ -46,8 +46,10 @@ class Limits:
         near = wanted.rival.max_batch if wanted.rival and self._is_compiled else None
         trial = functools.partial(runner.trial, length=length)
         is_slow = near is not None or (self._is_compiled and row.gpus > 1)
-        search = self._search(trial, MOST_TOKENS // length, WITHIN if is_slow else 0)
-        largest = search.find(first=near or self._tokens // length // 2 or 2)
+        is_sharded = row.sharding != "replicate"  # whose table is rough, and has no token budget
+        within = _SHARDED_WITHIN if is_sharded and self._is_compiled else WITHIN * is_slow
+        search = self._search(trial, MOST_TOKENS // length, within)
+        largest = search.find(first=near or self._tokens // length // 2 or (8 if is_sharded else 2))
         midway = [batch for batch in search.needs if largest / 4 <= batch <= largest * 0.75]
         if largest > 1 and not midway and not search.within:
             search.try_batches(largest // 2)  # a line needs two points that are apart
@@ -57,7 +59,6 @@ class Limits:
             seconds = trial(with_headroom(largest)).seconds
             row.samples_per_second = seconds and with_headroom(largest) * row.replicas / seconds
         row.fixed_bytes, row.per_sample_bytes = fit_line(search.needs, search.base) or (None, None)
-        is_sharded = row.sharding != "replicate"  # whose table has no token budget, as it is slow
         if not (wanted.rival or self._generates or is_sharded) and row.facts.takes_sequences:
             row.max_tokens = self._token_budget(search.fits * length, length)
         greedy, fresh = search, functools.partial(fresh_trial, self._job, self._launcher)

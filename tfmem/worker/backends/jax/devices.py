@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import jax
+
 from tfmem.device import cuda
 from tfmem.device.cards import JAX_SHARE
 from tfmem.job.protocol import JAX_POOL_VARIABLES, Job
@@ -53,6 +55,7 @@ def settings_for(job: Job) -> Iterator[Pool]:
     if is_simulated():
         changed |= {_ALLOCATOR: "bfc", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
         patch("find_jax_card", lambda _: True, is_vital=True)
+        jax._src.lib.cuda_path = None  # or XLA would assemble kernels with NVIDIA's own ptxas
         # NVIDIA's own libraries would take the place of the driver's.
         patch("load_cuda_wheels", lambda _: None, is_vital=True)
     os.environ.update(changed)
