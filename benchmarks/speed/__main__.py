@@ -1,8 +1,9 @@
 """Usage: python -m benchmarks.speed [PART...]
 
 The parts are albert, bert, cpu, plan, table, run, long_loops, plan_script, cudnn, jax, cards,
-llama, report, explain and callback. From cudnn to llama they need the extras [cudnn], [jax] and
-[hub]. Prints the table of docs/speed.md. Run it on an idle machine.
+llama, torch, report, explain and callback. From cudnn to torch they need the extras [cudnn], [jax],
+[hub] and [torch], with PEFT. Prints the table of docs/speed.md.
+Run it on an idle machine.
 """
 
 import functools
@@ -176,6 +177,31 @@ def llama() -> Iterator[Line]:
     yield Line("its host memory", large.host_mib, "MiB")
 
 
+def torch() -> Iterator[Line]:
+    """MemTracker needs a PyTorch that imports by itself, as one with NVIDIA's libraries does."""
+    physical, script = (
+        (8_846_374_400, 9_598_664_704),
+        HERE.parent / "accuracy/replays/gpt2_torch.py",
+    )
+    line = ("-m", "tfmem.run", "--json", "--card=rtx-a6000", "--output_dir=captures", script, 4)
+    own, peer = alternately(lambda: python(*line), lambda: python(HERE / "mem_tracker.py", 4))
+    yield Line("`run` of GPT-2 on PyTorch / MemTracker", own.seconds, "s", peer.seconds)
+    device = run_of(own)["devices"][0]
+    for what, size, real in (
+        ("its allocated bytes / a physical card's", device["peak_bytes"], physical[0]),
+        ("its reserved bytes / a physical card's", device["pool_bytes"], physical[1]),
+        ("MemTracker's one figure / the allocated bytes", int(peer.output), physical[0]),
+        ("the same / the reserved bytes", int(peer.output), physical[1]),
+    ):
+        yield Line(what, size / MIB, "MiB", real / MIB)
+    lora = ("--precision=bfloat16", "--lora_rank=8", "--batch_size=1", "--seq_length=1024")
+    large = cold(
+        "Meta-Llama-3-8B", *lora, "--backend=torch", "--task=causal_lm", "--card=a100-80gb"
+    )
+    yield Line("`diagnose` Llama 3 8B with LoRA on PyTorch", large.seconds, "s")
+    yield Line("its host memory", large.host_mib, "MiB")
+
+
 def report() -> Iterator[Line]:
     large = Path(run_of(measure("diagnose", "bert-large-uncased"))["capture_dir"])
     shown = python("-m", "tfmem.report", large, times=5)
@@ -232,6 +258,7 @@ def main() -> None:
         jax,
         cards,
         llama,
+        torch,
         report,
         explain,
         callback,

@@ -67,7 +67,7 @@ def peak(run, category=None):
 
 
 def test_gpt2_gives_a_physical_cards_figures(measure):
-    """The readings are those of benchmarks/accuracy/torch.csv."""
+    """The readings are those of benchmarks/accuracy/pytorch.csv."""
     run, printed = measure(
         "--card=rtx-a6000", ROOT / "benchmarks/accuracy/replays/gpt2_torch.py", 4
     )

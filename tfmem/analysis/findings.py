@@ -44,7 +44,6 @@ RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     torch_findings.graph_kept,
     torch_findings.gradients_in_inference,
     pool_findings.fragmentation,
-    torch_findings.fragmentation,
     pool_findings.greedy_preallocation,
     pool_findings.memory_limit,
     pool_findings.other_processes,

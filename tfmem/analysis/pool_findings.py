@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.batch_share import smaller_batch_may_fit
 from tfmem.analysis.finding import LEAST_OVERHEAD, Finding
-from tfmem.analysis.torch_findings import EXPANDABLE
+from tfmem.analysis.torch_findings import EXPANDABLE, gaps_in_the_pool
 from tfmem.capture.records import Capture
 from tfmem.units import format_mib, format_share, format_size
 
@@ -16,6 +16,7 @@ MOSTLY_USED = 0.75  # of a greedy pool, beyond which growth would save little
 def fragmentation(capture: Capture) -> Iterator[Finding]:
     device = groups.fullest_device(capture)
     failure = capture.failure
+    yield from gaps_in_the_pool(capture)
     if failure and failure.requested_bytes and device.limit_bytes and failure.in_use_bytes:
         free = device.limit_bytes - failure.in_use_bytes
         if device.needed and device.needed.peak_bytes > device.limit_bytes:

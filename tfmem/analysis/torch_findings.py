@@ -45,7 +45,7 @@ def gradients_in_inference(capture: Capture) -> Iterator[Finding]:
         yield Finding("gradients_in_inference", text, size)
 
 
-def fragmentation(capture: Capture) -> Iterator[Finding]:
+def gaps_in_the_pool(capture: Capture) -> Iterator[Finding]:
     """The part of the pool that is neither live nor in a segment that could be given back."""
     device = groups.fullest_device(capture)
     gaps = (device.pinned_pool_bytes or 0) - device.peak_bytes

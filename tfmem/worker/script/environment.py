@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 import sys
@@ -14,6 +15,8 @@ from tfmem.capture.layout import LOG_FILE
 from tfmem.job.protocol import LOG_SETTINGS
 from tfmem.simulator.environment import with_needed_xla_flags
 from tfmem.worker.patches import after_import
+
+_LONGEST_TMPDIR = 72  # with the names that multiprocessing adds, of the 107 that a socket may have
 
 
 def send_native_stderr_to(log: Path) -> int:
@@ -118,3 +121,10 @@ class Loading:
         sys.meta_path.remove(self)
         if self._collected:
             gc.enable()
+
+
+def shorten_socket_paths() -> None:
+    """The shield has lengthened TMPDIR, in which a DataLoader's workers would then fail to bind."""
+    if len(folder := os.environ.get("TMPDIR", "")) > _LONGEST_TMPDIR:
+        short = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
+        multiprocessing.current_process()._config["tempdir"] = short  # type: ignore[attr-defined]

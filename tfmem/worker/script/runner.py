@@ -57,6 +57,7 @@ class ScriptRunner:
         if self._simulated:
             remote_writes.install()
             environment.keep_xla_flags()
+            environment.shorten_socket_paths()
         environment.keep_tensorflows_log()
         self._shortens = self._simulated and script.steps is None
         if self._shortens:
