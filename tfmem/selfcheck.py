@@ -20,7 +20,7 @@ from tfmem.version import JSON_FORMAT
 
 _FLAGS = {
     "quick": (bool, False, "Run one small workload, which is enough to size the context."),
-    "backend": (str, BACKENDS[0], "tensorflow, or jax, which needs no TensorFlow."),
+    "backend": (str, BACKENDS[0], "tensorflow, or jax or torch, which need no TensorFlow."),
     "save": (str, None, "Only read the card, and save the readings in this new file."),
     "readings": (str, None, "Take the card's figures from such a file, and run only the twin."),
 }

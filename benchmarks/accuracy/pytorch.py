@@ -35,9 +35,8 @@ def main() -> None:
         for row in csv.DictReader(file):
             real, got = int(row["bytes"]), counts(row["script"], row["flags"])[row["count"]]
             name = f"[{row['script']}]({row['source']})"
-            print(
-                f"| {name} | {row['count']} | {real / MIB:,.0f} | {got / MIB:,.0f} | {got / real - 1:+.2%} |"
-            )
+            figures = f"{real / MIB:,.0f} | {got / MIB:,.0f} | {got / real - 1:+.2%}"
+            print(f"| {name} | {row['count']} | {figures} |")
 
 
 if __name__ == "__main__":

@@ -119,8 +119,8 @@ def test_an_oom_says_what_it_needed_and_a_near_miss_is_unknown(blocks, measure):
     assert run["devices"][0]["needed"]["peak_bytes"] == pytest.approx(need, rel=0.01)
     assert run["failure"]["requested_bytes"] == WIDE
     assert run["failure"]["in_use_bytes"] + WIDE > 480 * MIB
-    near, _ = measure(f"--card={need // MIB + 800}MiB@8.9", "--steps=3", BLOCKS)
-    assert "context_size" in [each["id"] for each in near["verdict_reasons"]]
+    near, _ = measure(f"--card={need // MIB + 800}MiB@8.9", BLOCKS)
+    assert [each["id"] for each in near["verdict_reasons"]] == ["context_size"]
 
 
 def test_each_remedy_applies_to_a_script_as_it_is(blocks):
@@ -158,7 +158,7 @@ def test_several_cards_are_measured_as_rank_0(blocks, way, share):
 
 def test_what_rests_on_uncomputed_values_is_named_and_counting_is_not(on_torch):
     source = """\
-        import torch
+        import torch, torchvision
         y = torch.nn.Linear(4, 4).cuda()(torch.ones(9, 4, device="cuda"))
         print(y, y.sum().item(), 100 * (y > 0).sum().item() / 36, y.argmax(1).tolist())
         torch.ones((y > 0).sum().item() + 1)
@@ -167,11 +167,26 @@ def test_what_rests_on_uncomputed_values_is_named_and_counting_is_not(on_torch):
         y[: max((y > 0).sum(0).tolist()[0], 1)]
         torch.ones(int(y.argmax()))
         y.detach().unique()
+        torchvision.ops.nms(y.detach(), y.detach()[:, 0], 0.5)
     """
     [run] = json_of(on_torch(source))["runs"]
     assert [each["id"] for each in run["verdict_reasons"]] == ["uncomputed_values"]
     places = tfmem.load(run["capture_dir"])._runs[0].capture.invented_ops
-    assert {int(re.search(r"line (\d+)", each)[1]) for each in places} == set(range(4, 10))
+    assert {int(re.search(r"line (\d+)", each)[1]) for each in places} == set(range(4, 11))
+
+
+def test_a_count_that_is_kept_on_the_card_is_moved_on(on_torch):
+    source = """
+        import torch
+        model, count = torch.nn.Linear(4, 4).cuda(), torch.zeros((), dtype=torch.int64).cuda()
+        for _ in range(10**5):
+            count += 1
+            model(torch.ones(4, device="cuda")).sum().backward()
+            torch.empty(int(count) // 1000, 2**18, device="cuda")
+    """
+    [run] = json_of(on_torch(source))["runs"]
+    assert (run["verdict"], run["script"]["steps"] < 2000) == ("fits", True)
+    assert 100 * MIB <= peak(run) <= 120 * MIB
 
 
 def test_a_large_model_takes_little_of_the_host(on_torch):
@@ -192,12 +207,12 @@ def test_the_trainer_is_shortened_to_its_longest_batch_and_its_evaluation(measur
     run, printed = measure("--card=l4", "--mixed_precision", SCRIPTS / "with_trainer.py")
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
     assert "EVALUATED 10000" in printed
-    assert "GENERATED [2, 13]" in printed
+    assert "GENERATED [2, 64]" in printed
     assert run["script"]["steps"] < 50
     tensors = cards_of(run)[0].tensors
     assert (8 * 512, 8000) in [each.shape for each in tensors]
     assert "bfloat16" in [each.dtype for each in tensors]
-    assert "vocabulary_logits" in finding_ids(run)
+    assert finding_ids(run) == ["vocabulary_logits"]
 
 
 def test_a_token_budget_gets_its_share_of_skipped_batches_and_its_safe_size(
@@ -226,6 +241,18 @@ def test_the_physical_path_gives_the_simulated_peak_on_the_stand_in(blocks, meas
     assert run["devices"][0]["kind"] == "gpu"
     for category in (None, "weights", "optimizer", "activations"):
         assert peak(run, category) == pytest.approx(peak(blocks(), category), rel=0.05)
+
+
+@pytest.mark.parametrize("quick", [True, *slow(False)])
+def test_selfcheck_compares_a_card_with_its_twin(tmp_path, with_torch, quick):
+    """The stand-in driver is in the physical card's place."""
+    with simulated_environment(find_card("l4"), context_bytes=701 * MIB) as variables:
+        env = variables | with_torch | {"CUDA_VISIBLE_DEVICES": "0"}
+        line = ("--json", "--backend=torch", f"--quick={quick}")
+        found = json_of(tfmem_command("selfcheck", *line, env=env, cwd=tmp_path))
+    assert found["context_bytes"] == 701 * MIB
+    peaks = [each["difference"] for each in found["figures"] if "asked for" in each["figure"]]
+    assert peaks == pytest.approx([0] * (1 if quick else 3), abs=0.02)
 
 
 def test_the_flagfile_names_the_logits(once, with_torch):

@@ -129,6 +129,9 @@ def attention():
     layer = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
     shapes = [shape_after_a_step(copy.deepcopy(layer), torch.ones(2, 16, 64))]
     shapes.append(shape_after_a_step(layer.bfloat16(), torch.ones(2, 16, 64).bfloat16()))
+    kernels = nn.attention.SDPBackend
+    with nn.attention.sdpa_kernel(kernels.CUDNN_ATTENTION if DEVICE == "cuda" else kernels.MATH):
+        shapes.append(shape_after_a_step(layer, torch.ones(2, 16, 64).bfloat16()))
     with torch.inference_mode():
         padding = torch.arange(16, device=DEVICE).expand(2, 16) > 9
         encoder = nn.TransformerEncoder(layer.float(), 2).eval()

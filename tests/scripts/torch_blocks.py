@@ -22,7 +22,7 @@ if {"ddp", "fsdp"} & set(sys.argv):
     torch.distributed.init_process_group("nccl")
 model = nn.Sequential(*(Block() for _ in range(4))).cuda()
 if "ddp" in sys.argv:
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(model.append(nn.SyncBatchNorm(128).cuda()))
 if "fsdp" in sys.argv:
     from torch.distributed.fsdp import fully_shard
 
@@ -31,7 +31,7 @@ if "fsdp" in sys.argv:
 if "compile" in sys.argv:
     model = torch.compile(model, fullgraph=True)
 optimizer = torch.optim.AdamW(model.parameters())
-samples, kept = data.TensorDataset(torch.ones(1, 128, 512).expand(10**6, -1, -1)), []
+samples, kept = data.TensorDataset(torch.ones(1, 128, 512).expand(10**4, -1, -1)), []
 for (x,) in data.DataLoader(samples, batch_size=32):
     loss = model(x.cuda()).mean()
     loss.backward()

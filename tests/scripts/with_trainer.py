@@ -34,6 +34,6 @@ arguments = transformers.TrainingArguments(
 Evaluating(model, arguments, collate, samples, samples[:16]).train()
 prompt = torch.ones(2, 4, dtype=torch.int64, device="cuda")
 made = model.eval().generate(
-    input_ids=prompt, attention_mask=prompt, max_new_tokens=9, do_sample=True
+    input_ids=prompt, attention_mask=prompt, max_new_tokens=60, do_sample=True
 )
 print(f"GENERATED {list(made.shape)}\n", end="")

@@ -79,12 +79,12 @@ def _capture(job: "Job", launcher: "Launcher", use_cache: bool) -> Capture:
 
     with launcher.start(job) as worker:
         from tfmem.analysis.assembly import capture_of_run
-        from tfmem.api.needed import with_needed
+        from tfmem.api.second_runs import settled
 
         measured = worker.expect(Measurement)
         worker.show("reading the trace")
         capture = capture_of_run(Notes(worker.job, measured), folder)
-    capture = with_needed(capture, worker.job, launcher)
+    capture = settled(capture, worker.job, launcher)
     write_capture(capture, folder)
     if not capture.failed_hooks:
         entry.store(worker.job.kind, folder)

@@ -18,8 +18,8 @@ from tfmem.analysis.script_captures import (
     with_post_mortem,
 )
 from tfmem.api.diagnose import publish
-from tfmem.api.needed import with_needed
 from tfmem.api.results import Report
+from tfmem.api.second_runs import settled
 from tfmem.capture.layout import LOG_FILE, PROFILE_FOLDER
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import SAMPLES_FILE
@@ -122,7 +122,7 @@ def measure_script(
             progress.note("It may fit the greedy pool, which is what it would get. Trying that.")
             greedy = replace(job.target, memory_policy="greedy")
             capture, job = _run_afresh(replace(job, target=greedy), launcher)
-        capture = with_needed(capture, job, launcher)
+        capture = settled(capture, job, launcher)
         assert capture.script
         if advice := advice_on_imports(job, capture.script.error):
             progress.note(f"An import failed.{advice}")

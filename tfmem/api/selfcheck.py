@@ -38,7 +38,11 @@ _WORKLOADS: dict[str, dict[str, Any]] = {
 }
 
 
-_ON_JAX = {"transformer": "transformer", "conv net": "conv_net", "generation": "generation"}
+# By backend, each with its name in that backend's samples.py.
+_SCRIPTS = {
+    "jax": {"transformer": "transformer", "conv net": "conv_net", "generation": "generation"},
+    "torch": {"transformer": "transformer", "conv net": "conv_net", "LSTM": "lstm"},
+}
 _LARGEST_READINGS = 256 * MIB
 
 Reading = tuple[str, Capture]  # of a physical card, with its workload's name
@@ -54,7 +58,7 @@ class Selfcheck:
                 "selfcheck compares a physical GPU with the simulated card, and "
                 f"{nvml.why_no_cards()}. Or check a figure with `tfmem diagnose --device=cpu`."
             )
-        for name in list(_ON_JAX if backend == "jax" else _WORKLOADS)[: 1 if quick else None]:
+        for name in list(_SCRIPTS.get(backend) or _WORKLOADS)[: 1 if quick else None]:
             yield name, self._measure(name, backend, {"device": "gpu"})
 
     def beside_twin(self, name: str, physical: Capture) -> Pair:
@@ -63,12 +67,12 @@ class Selfcheck:
 
     def _measure(self, name: str, backend: str, target: dict[str, Any]) -> Capture:
         try:
-            if backend == "jax":
+            if backend in _SCRIPTS:
                 script = Script(
-                    command=["tfmem.worker.backends.jax.samples", _ON_JAX[name]],
+                    command=[f"tfmem.worker.backends.{backend}.samples", _SCRIPTS[backend][name]],
                     is_module=True,
                     stdout_to_stderr=True,
-                    changes=Changes(backend="jax"),
+                    changes=Changes(backend=backend),
                 )
                 capture = measure_script(script, make_target(target), *self._running).capture
                 if capture.script and capture.script.error and not capture.failure:
@@ -98,7 +102,7 @@ def load_readings(path: Path) -> list[Reading]:
 
 
 def _is_sound(name: str, capture: Capture) -> bool:
-    known = _ON_JAX if capture.backend == "jax" else _WORKLOADS
+    known = _SCRIPTS.get(capture.backend) or _WORKLOADS
     return name in known and not any(flaws(capture, msgspec.to_builtins(capture)))
 
 

@@ -6,11 +6,17 @@ from typing import Any
 import psutil
 
 from tfmem.capture.records import DeviceKind
-from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, DEFAULT_CARD, Card, find_card
+from tfmem.device.cards import (
+    ASSUMED_CONTEXT_BYTES,
+    CONTEXT_RANGE_BYTES,
+    DEFAULT_CARD,
+    Card,
+    find_card,
+)
 from tfmem.device.limits import Limit
 from tfmem.errors import UsageError, require_choice, require_count
 from tfmem.simulator.environment import MOST_CARDS
-from tfmem.structs import Struct
+from tfmem.structs import Struct, replace
 from tfmem.units import MIB, format_mib
 
 DEVICES = ("auto", "gpu", "simulated", "cpu")
@@ -35,6 +41,10 @@ class Target(Struct, frozen=True, kw_only=True):
     @property
     def simulated_context_bytes(self) -> int:
         return self.context_bytes or ASSUMED_CONTEXT_BYTES
+
+    @property
+    def with_largest_context(self) -> "Target":
+        return replace(self, device="simulated", context_bytes=CONTEXT_RANGE_BYTES[1])
 
     @property
     def limits(self) -> dict[str, Any]:

@@ -148,6 +148,7 @@ def _environment(job: Job) -> Iterator[dict[str, str]]:
             variables[name] = f"{variables.get(name, '')},expandable_segments:True".lstrip(",")
     if isinstance(job.source, TorchModel):
         variables |= {"USE_TF": "0", "USE_TORCH": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        variables["USE_HUB_KERNELS"] = "0"  # which are code from the hub
     if job.source.needs_tf_keras:
         variables |= {
             "TF_USE_LEGACY_KERAS": "1",

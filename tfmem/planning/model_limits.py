@@ -10,6 +10,7 @@ from tfmem.launch.launcher import Launcher
 from tfmem.planning.model_trials import TrialRunner, fresh_trial
 from tfmem.planning.search import BatchSearch, fit_line
 from tfmem.planning.subject import OUT_OF_MEMORY, WITHIN, Trial, Wanted
+from tfmem.structs import replace
 from tfmem.units import format_size
 
 _BUCKETS = 8
@@ -71,6 +72,8 @@ class Limits:
             row.max_tokens = row.max_tokens and min(row.max_tokens, search.fits * length)
         elif self._is_compiled and runner.kind == "simulated":
             search.examine = lambda batch: fresh(batch, length)
+        cramped = replace(self._job, target=self._job.target.with_largest_context)
+        search.with_largest_context = lambda n: fresh_trial(cramped, self._launcher, n, length)
         search.is_compiled, self._tokens = self._is_compiled, search.fits * length
         if self._generates and not wanted.rival:
             row.max_length, row.max_length_batch = self._context(length), wanted.batch or 1

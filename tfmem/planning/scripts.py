@@ -57,6 +57,7 @@ class ScriptSubject:
             most=MOST_BATCH,
             within=WITHIN,
             at_once=2,
+            with_largest_context=lambda n: self.on(self.job.target.with_largest_context).trial(n),
         )
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:

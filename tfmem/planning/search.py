@@ -42,6 +42,7 @@ class BatchSearch:
     is_compiled: bool = False
     size: Callable[[int], Trial] | None = None  # a run with no bound on the pool
     examine: Callable[[int], Trial] | None = None  # a slower run that sizes XLA's scratch
+    with_largest_context: Callable[[int], Trial] | None = None  # which settles that doubt
     needs: dict[int, int] = field(default_factory=dict)
     tried: dict[int, Trial] = field(default_factory=dict)  # with the real pool
     errors: dict[int, Trial] = field(default_factory=dict)  # of which memory was not the cause
@@ -182,6 +183,9 @@ class BatchSearch:
             if not (trial and trial.holds):  # as a fresh pool may be laid out less well
                 self.try_batches(batch)
                 trial = self.tried[batch]
+            if self.with_largest_context and trial.verdict.has("context_size"):
+                other = self.with_largest_context(batch)
+                trial = other if other.holds else trial
             self._examined[batch] = trial
         return self._examined[batch]
 

@@ -69,8 +69,8 @@ def selfcheck_blocks(pairs: Sequence[Pair]) -> Iterator[Block]:
     yield Block("answer", f"{card.name} against its simulated twin, --card={twin.name}")
     versions = ", ".join(f"{name} {number}" for name, number in first.physical.versions.items())
     what = (
-        "Small Keras models"
-        if first.physical.backend == "jax"
+        "Small models"
+        if first.physical.backend != "tensorflow"
         else "ALBERT-base unless another model is named,"
     )
     yield Block("text", f"{what} on {versions}.")

@@ -1,11 +1,13 @@
 """The convolutions that run on the simulated card, what is live beside each, and their engines."""
 
 import ctypes
+import functools
 import json
 import math
 import os
 from array import array
 from collections.abc import Callable
+from typing import Any
 
 from tfmem.device.cards import Card
 from tfmem.job.protocol import Convolution, Engines
@@ -36,6 +38,8 @@ class ConvolutionWatcher:
         driver().tfmemOnConvolution(self._listener)
 
     def _on_convolution(self, graph: bytes, compiled: bool, ordinal: int) -> None:
+        if not _operation_in(graph):  # then it is of fused attention
+            return
         label, live = self._read_live(ordinal)
         key = graph, compiled or self._all_compiled, label
         self._live[key] = max(self._live.get(key, 0), live)
@@ -69,8 +73,14 @@ class ConvolutionWatcher:
         return engines
 
 
+@functools.lru_cache(_MOST_ASKED)
+def _operation_in(graph: bytes) -> Any:
+    attributes = (each for each in json.loads(graph)[1:] if each[1] == _DESCRIPTORS)
+    return next((op for each in attributes for op in each[3] if op[0] in _RESULTS), None)
+
+
 def _describe(graph: bytes, compiled: bool, label: str, live: int) -> Convolution:
-    operation = next(each for each in json.loads(graph)[1][3] if each[0] in _RESULTS)
+    operation = _operation_in(graph)
     parts = {
         name: {attribute[0]: attribute[3] for attribute in values[0][1:]}
         for name, kind, _, values in operation[1:]

@@ -157,6 +157,7 @@ TARGETS = {
     "make_module": [_MODULE + "__init__", _MODULE + "__setstate__"],
     "call_module": [_MODULE + "_call_impl"],
     "add_parameter": [_MODULE + "register_parameter"],
+    "generate_text": ["transformers.generation.utils:GenerationMixin.generate"],
     "run_backward": ["torch.autograd:_engine_run_backward"],
     "make_optimizer": ["torch.optim.optimizer:Optimizer.__init__"],
     "make_loader": [_LOADER + "__init__"],
@@ -167,6 +168,7 @@ TARGETS = {
     "run_compiled_torch": ["torch._inductor.output_code:CompiledFxGraph.__call__"],
     "join_ranks": [_C10D + "init_process_group", "torch.distributed:init_process_group"],
     "run_ddp": ["torch.nn.parallel.distributed:DistributedDataParallel._pre_forward"],
+    "gather_ranks": [f"torch.distributed:all_gather_{name}" for name in ("into_tensor", "single")],
     "make_group": [_C10D + "_new_process_group_helper"],
     "spawn_ranks": ["torch.multiprocessing.spawn:start_processes"],
     "set_trainer_up": ["transformers.training_args:TrainingArguments.__post_init__"],
@@ -189,15 +191,15 @@ TARGETS = {
         "keras_hub.src.utils.preset_utils:get_preset_loader",
     ],
 }
-# The first two only save time, and an older Keras lacks them. The last is asked of any JAX.
-_OPTIONAL = {*TARGETS["quantize_groups_on_host"], *TARGETS["pack_on_host"], *TARGETS["start_jax"]}
-_OPTIONAL |= {*TARGETS["feed_trainer"]}  # which transformers has had since 4.46
-_OPTIONAL |= {
-    _OLDER_VJP,
-    _NEWER_RESET,
-    *TARGETS["make_jitted"],
-    *TARGETS["join_hosts"],
-}  # as are these
+# Those that some tested release lacks, and those that are asked of a JAX of any version.
+_OPTIONAL = {_OLDER_VJP, _NEWER_RESET} | {
+    target
+    for name in (
+        *("quantize_groups_on_host", "pack_on_host", "feed_trainer", "gather_ranks"),
+        *("start_jax", "make_jitted", "join_hosts"),
+    )
+    for target in TARGETS[name]
+}
 
 _ready: set[str] = set()  # libraries whose import has finished
 _patches: list[tuple[str, Callable[[Any], Any]]] = []  # each target, and how to wrap its original
@@ -266,7 +268,7 @@ def _check_and_patch(library: str, _: Any) -> None:
     for target in (each for targets in TARGETS.values() for each in targets):
         # Libraries import any JAX or PyTorch that they find, so these are checked only when used.
         if _library(target) == library and not target.startswith(
-            ("jax", "torch", "transformers.t")
+            ("jax", "torch", "transformers.t", "transformers.g")
         ):
             _find(target)
     _ready.add(library)

@@ -122,5 +122,6 @@ SUCCEEDS(ncclBroadcast)
 SUCCEEDS(ncclReduce)
 SUCCEEDS(ncclReduceScatter)
 SUCCEEDS(ncclAlltoAll)
+SUCCEEDS(ncclBcast) /* by PyTorch's DataParallel */
 SUCCEEDS(ncclSend)
 SUCCEEDS(ncclRecv)

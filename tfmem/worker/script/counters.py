@@ -121,8 +121,10 @@ class Counters:
                 moved = number + (round(change) if isinstance(number, int) else change)
                 if rate.factor != 1:
                     moved *= math.exp(min(math.log(rate.factor) * iterations, _LARGEST_EXPONENT))
-                if put := cell.value.assign if kind == "variable" else cell.put:
-                    put(moved)
+                if kind == "variable":
+                    (getattr(cell.value, "assign", None) or cell.value.data.fill_)(moved)
+                elif cell.put:
+                    cell.put(moved)
 
 
 def _rate(a: float, b: float, c: float, half: int, known: Rate | None) -> Rate | None:

@@ -64,7 +64,7 @@ class State:
             return "number", None
         if value.shape != ():
             return "size", value.shape[0]
-        if hasattr(value, "assign"):
+        if hasattr(value, "assign") or hasattr(value, "fill_"):  # as a tensor of PyTorch's has
             return "variable", self._number_of(value)
         return "number", value.item() if isinstance(value, numbers.Number) else None  # type: ignore[attr-defined]
 

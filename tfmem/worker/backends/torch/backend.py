@@ -23,12 +23,12 @@ _CHANGING_STATE = ("load", "optimizer", "training", "backward", "update")  # pha
 class Backend:
     name = "torch"
 
-    def __init__(self, follows_lines: bool = True) -> None:
+    def __init__(self, follows_lines: bool = True, is_physical: bool = False) -> None:
         """It always follows lines, as PyTorch's history has them."""
         self.history = History()
         self.sites = TorchOrigins(self.history)
         self.state = State(self.sites)
-        self.operators = Operators(self.history) if is_simulated() else None
+        self.operators = Operators(self.history) if is_simulated() and not is_physical else None
         self.convolutions: ConvolutionWatcher | None = None
         self.on_refusal: Callable[[Refused], None] = lambda _: None
         self.cards: Cards | None = None

@@ -22,9 +22,18 @@ def join_as_rank_zero(count: int, join: Callable[..., None] | None = None) -> No
     options = {"backend": "fake", "store": fake.FakeStore(), "world_size": count, "rank": 0}
     if ranks == 1:
         patch("run_ddp", _give_buckets_back, is_vital=True)
+        patch("gather_ranks", _gather_flat)
     (join or torch.distributed.init_process_group)(**options)
     if (ranks := count) > 1 and is_simulated():
         driver().ncclCommInitRank(ctypes.byref(ctypes.c_void_p()), count)  # for its buffers
+
+
+def _gather_flat(call: Call) -> Any:
+    """The fake group wants the ranks along the first axis, where NCCL takes any shape."""
+    is_dense = len(call.arguments) > 1 and all(e.is_contiguous() for e in call.arguments[:2])
+    if is_dense:
+        call.arguments = (*(each.view(-1) for each in call.arguments[:2]), *call.arguments[2:])
+    return call()
 
 
 def _give_buckets_back(call: Call) -> Any:

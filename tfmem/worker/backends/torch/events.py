@@ -24,7 +24,8 @@ class ScriptWatcher:
 
     def __init__(self, events: Events, job: Job) -> None:
         assert isinstance(job.source, Script)
-        self._events, self._simulated, self.backend = events, job.kind == "simulated", Backend()
+        self._events, self._simulated = events, job.kind == "simulated"
+        self.backend = Backend(is_physical=not self._simulated)
         KerasSteps(events, self.backend.name, lambda _: None)
         self._finder = StepFinder(events, self.backend)
         Switches(job.source, events, self.backend, self._finder)

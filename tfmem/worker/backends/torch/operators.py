@@ -22,6 +22,7 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _KERNELS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_WATCHED = ("aten", "torchvision")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TRACING = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
@@ -34,7 +35,7 @@ def _is_being_traced() -> bool:
 class Operators:
     def __init__(self, history: History) -> None:
         self._history, self.values, self._thread = history, Values(), threading.local()
-        self._libraries: list[Any] = []
+        self._libraries: dict[str, Any] = {}
         patch("add_parameter", self._on_parameter)
 
     def _on_parameter(self, call: Call) -> None:
@@ -50,8 +51,8 @@ class Operators:
             torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
 
     def _register(self) -> None:
-        others, own = self._libraries = [torch.library.Library(n, "IMPL") for n in ("_", "aten")]
-        others.m.fallback_fallthrough(_KEY_NAME)
+        self._libraries = {name: torch.library.Library(name, "IMPL") for name in ("_", *_WATCHED)}
+        self._libraries["_"].m.fallback_fallthrough(_KEY_NAME)
         patch("find_keys", lambda call: call() - _KEYS, is_vital=True)  # for Python's own operators
         has_kernel = {
             name
@@ -59,8 +60,10 @@ class Operators:
             for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)
         }
         for name in has_kernel:
-            if name.startswith("aten::") and Operator.is_worth_watching(name):
-                own.m.impl(name, _KEY, self._kernel(name), False)
+            if (library := name.partition("::")[0]) in _WATCHED and Operator.is_worth_watching(
+                name
+            ):
+                self._libraries[library].m.impl(name, _KEY, self._kernel(name), False)
 
     def _kernel(self, name: str) -> Callable[..., Any]:
         @functools.cache

@@ -32,7 +32,8 @@ def _caller() -> Caller | None:
 
 
 def note_size(what: str) -> None:
-    if _caller():
+    """SyncBatchNorm's mask only drops the ranks that have no samples."""
+    if (caller := _caller()) and caller.module != "torch.nn.modules._functions":
         uncomputed.note(f"{caller_beyond_tensors(sys._getframe(), users=True)} ({what})")
 
 

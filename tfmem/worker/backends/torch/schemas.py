@@ -30,8 +30,9 @@ def _schema(name: str) -> Any:
 class Operator:
     def __init__(self, name: str) -> None:
         """`name` is as in "aten::add.Tensor"."""
-        self.name, _, overload = name.removeprefix("aten::").partition(".")
-        found = getattr(getattr(torch.ops.aten, self.name), overload or "default")
+        library, _, name = name.partition("::")
+        self.name, _, overload = name.partition(".")
+        found = getattr(getattr(getattr(torch.ops, library), self.name), overload or "default")
         self.call, tags = found._op, {each.name for each in found.tags}
         self.written = [
             (place, each.name)
@@ -42,7 +43,7 @@ class Operator:
         self.overwrites = has_out or self.name in _OVERWRITING
         self.wants_only_a_shape = self.name.endswith("_like") or self.name.startswith("new_")
         self.gives_no_values = "empty" in self.name
-        self.is_sized_by_values = "dynamic_output_shape" in tags
+        self.is_sized_by_values = "dynamic_output_shape" in tags or self.name == "nms"
         self.gives_a_number = "data_dependent_output" in tags
         self.is_pointwise = "pointwise" in tags
         self.returns = len(found._schema.returns)

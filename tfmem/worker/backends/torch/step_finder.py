@@ -42,6 +42,7 @@ class StepFinder:
         self._latest: ScriptPhase | None = None  # in which a module last recorded a graph
         backend.sites.on_outermost = self._on_module
         patch("run_compiled_torch", self._on_compiled)
+        patch("generate_text", self._on_module)  # as one step, or its cache would be a leak
         patch("run_backward", self._on_backward)
         patch("make_optimizer", self._on_optimizer)
         patch("update_weights", self._on_update)  # by Keras's, in a loop of the script's own

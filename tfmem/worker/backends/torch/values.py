@@ -33,6 +33,7 @@ class Values:
         self.shadows = Shadows()
         patch_method(torch.Tensor, "item", self._on_item)
         patch_method(torch.Tensor, "tolist", self._on_list)
+        patch_method(torch.Tensor, "numpy", self._on_array)
 
     def leave_blank(self, weight: Any) -> bool:
         """Has a large weight on the host go unwritten, so that it takes no memory there."""
@@ -184,6 +185,11 @@ class Values:
         reads.note_read()
         is_tally = self.shadows.kind_of(tensor) == "tally" and _is_whole(tensor)
         return reads.counts(tuple(tensor.shape)) if is_tally else call()
+
+    def _on_array(self, call: Call) -> Any:
+        if self._is_made_up(call.arguments[0]):
+            reads.note_read()
+        return call()
 
     def _is_made_up(self, tensor: Any) -> bool:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
