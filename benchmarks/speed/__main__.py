@@ -178,13 +178,12 @@ def llama() -> Iterator[Line]:
 
 
 def torch() -> Iterator[Line]:
-    """MemTracker needs a PyTorch that imports by itself, as one with NVIDIA's libraries does."""
     physical, script = (
         (8_846_374_400, 9_598_664_704),
         HERE.parent / "accuracy/replays/gpt2_torch.py",
     )
     line = ("-m", "tfmem.run", "--json", "--card=rtx-a6000", "--output_dir=captures", script, 4)
-    own, peer = alternately(lambda: python(*line), lambda: python(HERE / "mem_tracker.py", 4))
+    own, peer = alternately(lambda: python(*line), lambda: on_card("mem_tracker.py", "4"))
     yield Line("`run` of GPT-2 on PyTorch / MemTracker", own.seconds, "s", peer.seconds)
     device = run_of(own)["devices"][0]
     for what, size, real in (

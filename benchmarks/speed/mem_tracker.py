@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
+from tfmem.simulator.pytorch import load_with_its_import
+
+load_with_its_import()  # so that it imports without NVIDIA's libraries, and as quickly as in `run`
+
+from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
+from torch.distributed._tools.mem_tracker import MemTracker  # noqa: E402
 
 source = (Path(__file__).parents[1] / "accuracy/replays/gpt2_torch.py").read_text()
 source = source.replace(".cuda()", "").replace('device="cuda"', 'device="cpu"')

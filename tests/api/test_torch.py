@@ -189,6 +189,29 @@ def test_a_count_that_is_kept_on_the_card_is_moved_on(on_torch):
     assert 100 * MIB <= peak(run) <= 120 * MIB
 
 
+def test_loops_over_layers_and_positions_are_not_shortened(on_torch):
+    source = """
+        import torch
+        layers = [torch.nn.Linear(256, 256, bias=False).cuda() for _ in range(90)]
+        cell = torch.nn.RNNCell(256, 256).cuda()
+        optimizer = torch.optim.Adam([each.weight for each in layers])
+        for _ in range(2):
+            x = torch.ones(1024, 256, device="cuda")
+            for n in range(len(layers)):
+                x = layers[n](x)
+            for n in range(300):
+                x = cell(x, x)
+            x.sum().backward()
+            optimizer.step()
+        print(f"SLOTS {len(optimizer.state)}\\n", end="")
+    """
+    finished = on_torch(source)
+    [run] = json_of(finished)["runs"]
+    assert "SLOTS 90" in finished.stderr
+    assert not any(each["shortened"] for each in run["script"]["phases"])
+    assert (run["verdict"], finding_ids(run)) == ("fits", [])
+
+
 def test_a_large_model_takes_little_of_the_host(on_torch):
     source = """
         import resource, torch

@@ -33,7 +33,7 @@ def gradients_in_inference(capture: Capture) -> Iterator[Finding]:
     )
     phase = max(phases, key=lambda each: each.peak_bytes, default=None)
     kept = [each for each in device.tensors if each.category == "activations"]
-    if not (phase and phase.keeps_graph and phase.kind == "inference" and phase.steps and kept):
+    if not (phase and phase.keeps_graph and phase.kind == "inference" and kept):
         return
     size = groups.total(kept) - 3 * max(each.bytes // each.count for each in kept)
     if size > max(device.peak_bytes / 10, LEAST_AT_STAKE):

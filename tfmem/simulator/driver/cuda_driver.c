@@ -215,6 +215,7 @@ EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks)
 
 /* PyTorch would add the driver's own log to an error. */
 SUCCEEDS(cuLogsRegisterCallback)
+SUCCEEDS(cuLogsUnregisterCallback)
 
 /* Errors. These names reach TensorFlow's log, so they are the real ones. */
 

@@ -12,7 +12,7 @@ from tfmem.keras_arguments import flatten
 
 def sizes(batch: Any) -> list[tuple[int, int]]:
     """An object of the script's own that is a batch, as a graph is, has its tensors' sizes."""
-    leaves = flatten(batch)
+    leaves = [each for each in flatten(batch) if not callable(each)]  # as a module is
     inner = (getattr(each, "__dict__", {}) for each in leaves if not hasattr(each, "shape"))
     shapes = (tuple(each.shape) for each in leaves + flatten(list(inner)) if _is_array(each))
     return [(math.prod(shape), math.prod(shape[1:])) for shape in shapes]

@@ -28,6 +28,7 @@ class TorchOrigins(OriginTracker):
         self._history, self.running = history, _Thread()
         self._modules = weakref.WeakValueDictionary[int, Any]()
         self._names: dict[int, str] = {}  # the path of each, as of the last look
+        self._inner: set[int] = set()  # those that another holds
         self.classes: dict[str, str] = {}  # by path
         self.has_news = False  # of weights that the history has not been told of
         self.on_outermost: Callable[[Call], Any] = Call.__call__
@@ -38,6 +39,7 @@ class TorchOrigins(OriginTracker):
         call()
         module = call.arguments[0]
         self._names.pop(id(module), None)  # of one that has died
+        self._inner.discard(id(module))
         if not is_keras_3(module):
             self._modules[id(module)] = module
 
@@ -46,7 +48,7 @@ class TorchOrigins(OriginTracker):
         alive = dict(self._modules)
         if any(_holds_anything(alive[key]) for key in alive.keys() - self._names.keys()):
             inner = {id(each) for module in alive.values() for each in _children(module).values()}
-            self._names = {}
+            self._names, self._inner = {}, inner
             for key, root in alive.items():
                 if key not in inner:
                     self._name(root, "" if _children(root) else type(root).__name__)
@@ -59,6 +61,10 @@ class TorchOrigins(OriginTracker):
             for name, child in _children(module).items():
                 inner = path if name in _WRAPPERS else re.sub(r"/(\d+)$", r".\1", f"{path}/{name}")
                 self._name(child, re.sub(r"^\.", "layer.", inner.lstrip("/")))
+
+    def is_whole(self, module: Any) -> bool:
+        """Whether it is a model, and not a part of one. A wrapper, such as DDP, does not count."""
+        return id(module) not in self._inner or not self._names.get(id(module))
 
     def layer_of_variable(self, path: str) -> str:
         return self._origins.keras_3_layers.get(path, "")

@@ -1,7 +1,8 @@
 """Finding the steps of a loop in PyTorch.
 
-A call of an outermost module, or of compiled code, is a step of inference. A backward pass makes
-it one of training, which ends with the optimizer's update, or else with the next such pass.
+A training step ends with the optimizer's update, or else with the next backward pass. A call of a
+whole model that is no part of one is a step of inference. A loop over a model's layers, or over
+the positions of a sequence, must have no steps, or it would be shortened.
 """
 
 import itertools
@@ -64,6 +65,7 @@ class StepFinder:
         """Not a loss, nor a transform of the data."""
         if not self._is_on_card.get(module) and any(each.is_cuda for each in module.parameters()):
             self._is_on_card[module] = self._backend.sites.has_news = True
+            self._events.found_new_work()
             configs = (vars(each)["config"] for each in module.modules() if "config" in vars(each))
             self.models += [SimpleNamespace(config=each) for each in itertools.islice(configs, 1)]
             del self.models[_MOST_MODELS:]
@@ -77,11 +79,17 @@ class StepFinder:
         if not (self._is_idle and is_built and self._uses_card(module)):
             self._claim_inputs(given)
             return call()
+        is_chained = any(getattr(each, "grad_fn", None) for each in flatten(given))
         result = self._forward(call, given)
+        has_graph = any(getattr(each, "grad_fn", None) for each in flatten(result))
+        if self._backend.sites.is_whole(module) and not (
+            has_graph and (module.training or is_chained)
+        ):
+            self._stepped(training=False)
         phase, clues = self._events.phase, self._events.facts.clues
-        if any(getattr(each, "grad_fn", None) for each in flatten(result)):
+        if has_graph:
             phase.keeps_graph, self._latest = True, phase
-            if not module.training:
+            if not (module.training or is_chained):
                 self._graphs.look(phase)
         batch, known = max(leading_sizes(self._inputs[:1]), default=0), clues.largest_call
         if not module.training and batch > (known.batch if known else 0):
@@ -92,7 +100,11 @@ class StepFinder:
 
     def _on_compiled(self, call: Call) -> Any:
         self.has_compiled = True
-        return self._forward(call, []) if self._is_idle else call()
+        if not self._is_idle:
+            return call()
+        self._forward(call, [])
+        self._stepped(training=False)
+        return call.result
 
     def _claim_inputs(self, given: Any) -> list[Any]:
         tensors = [each for each in map(on_card, flatten(given)) if each is not None]
@@ -107,15 +119,12 @@ class StepFinder:
         events.given(tensors)
         del tensors
         with self._stretch("forward" if torch.is_grad_enabled() else "inference"):
-            call()
-        self._stepped(training=False)
-        return call.result
+            return call()
 
     def _stepped(self, training: bool) -> None:
         self._events.stepped(training)
         allocations = self._backend.allocations()
-        may_be_in_a_step = torch.is_grad_enabled() and not training
-        if allocations - self._allocations > _ALLOCATIONS_IN_A_PART * (1 + 9 * may_be_in_a_step):
+        if allocations - self._allocations > _ALLOCATIONS_IN_A_PART:
             self._allocations = allocations
             self._events.paused_between_ops()
 
