@@ -141,7 +141,7 @@ def _check_for_torch(workload: Workload, is_transformers: bool, target: Target) 
     if workload.sharding == "tensor" or (target.gpus > 1 and not is_transformers):
         raise UsageError(
             "On PyTorch, tfmem sets up only DDP and FSDP, and only for transformers' models. Use "
-            "--backend=jax, or measure a script of yours with `tfmem run --gpus`."
+            "--backend=jax, or measure a script of yours with `tfmem run --gpus=2`."
         )
     for package in (
         ["transformers", *["peft"] * bool(workload.lora_rank)] if is_transformers else ()
