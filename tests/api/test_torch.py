@@ -212,6 +212,24 @@ def test_loops_over_layers_and_positions_are_not_shortened(on_torch):
     assert (run["verdict"], finding_ids(run)) == ("fits", [])
 
 
+def test_a_text_that_grows_is_generated_whole_after_shorter_ones(on_torch):
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Embedding(10, 8), torch.nn.Linear(8, 2**18)).cuda()
+        def generate(count):
+            text = torch.zeros(1, 1, dtype=torch.long, device="cuda")
+            for _ in range(count):
+                text = torch.cat([text, model(text)[:, -1].argmax(-1, keepdim=True)], 1)
+        torch.set_grad_enabled(False)
+        generate(40)
+        generate(40)
+        generate(120)
+    """
+    [run] = json_of(on_torch(source))["runs"]
+    assert run["verdict"] == "fits"
+    assert peak(run) > 120 * 2**18 * 4  # the logits of the whole text
+
+
 def test_a_large_model_takes_little_of_the_host(on_torch):
     source = """
         import resource, torch

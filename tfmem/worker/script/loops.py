@@ -22,6 +22,7 @@ from tfmem.worker.script.feeds import Feed, Seen
 from tfmem.worker.script.growth import SURE, Rises
 from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.script.sampling import LEAK_STEPS
+from tfmem.worker.script.shapes import KnownShapes, PassShapes
 from tfmem.worker.script.state import Path
 from tfmem.worker.script.time_limit import MOST_HOST_GROWTH
 from tfmem.worker.script.turns import Turns, Visits, Way
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 HORIZON = 1_000_000  # iterations, to which the counters of a loop with no known end are taken
 
 _SEARCHED = 5 * HORIZON  # for a condition that ends such a loop
-_WARM_UP, _FEW_SHAPES = 3, 4
+_WARM_UP = 3
 _FEWEST_LANDINGS, _LANDINGS, _CLOSE_LANDINGS, _LEAST_STRIDE = 4, 8, 24, 8
 
 
@@ -43,7 +44,7 @@ class Memory:
     rates: dict[Path, Rate] = field(default_factory=dict)
     seen: defaultdict[object, Seen] = field(default_factory=lambda: defaultdict(Seen))  # by feed
     visits: defaultdict[Way, Visits] = field(default_factory=lambda: defaultdict(Visits))
-    shapes: set[object] = field(default_factory=set)  # that its steps were given
+    shapes: KnownShapes = field(default_factory=KnownShapes)
     steps: int = 0
     ran: int = 0  # iterations
     lost: int = 0  # of those, whose step ran out of memory
@@ -74,10 +75,10 @@ class Pass:
         self.ends_with_its_feed = True
         self.batches_at_once = 1  # that it takes from that in an iteration
         self.feeds: dict[object, Feed] = {}  # that its body takes from
-        self.shapes: set[object] = set()  # that the steps of this iteration have been given
+        self.shapes = PassShapes(memory.shapes)
         self._positions: dict[Feed, int] = {}
         self._takes: dict[Feed, int] = {}  # in the latest iteration
-        self._ran = self._jumps = self._new_shapes = self._live = self._peak = 0
+        self._ran = self._jumps = self._live = self._peak = 0
         self._added = self._lowest = self._host = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
         self._latest_end, self._is_losing = math.inf, False
@@ -156,12 +157,7 @@ class Pass:
             host = psutil.Process().memory_info().rss
             self._host = self._host or host
             memory.spent = math.inf if host - self._host > MOST_HOST_GROWTH else memory.spent
-        is_new = not self.shapes <= memory.shapes
-        self._new_shapes, memory.shapes, self.shapes = (
-            self._new_shapes + is_new,
-            memory.shapes | self.shapes,
-            set(),
-        )
+        is_new = self.shapes.end_iteration(bool(self._jumps))
         shortening.changes += self.turns.end_iteration(self.index) or is_new
         self._takes = {
             feed: feed.position - before
@@ -260,7 +256,8 @@ class Pass:
             return True
         stop = end - self._tail
         self.runs_whole = self._is_cheap_to_finish(known_end)
-        if self.runs_whole or self.index >= stop or (has_patience and self._is_blocked()):
+        is_held = self.shapes.may_grow or (has_patience and self._is_blocked())
+        if self.runs_whole or self.index >= stop or is_held:
             return False
         collects = bool(self._counters and self._counters.collects)
         is_lost = collects and known_end == math.inf and not self._trains
@@ -305,6 +302,7 @@ class Pass:
         """Whether something is afoot that a jump would get wrong."""
         return (
             self._has_hidden_shapes()
+            or (self.shapes.grow and not self._has_varied)
             or (0 < self.memory.lost < self.memory.ran and self._has_varied)
             or any(feed.seen.is_opaque for feed in self._all_feeds())
             or bool(self._counters and self._counters.is_stuck)
@@ -317,7 +315,8 @@ class Pass:
 
     def _has_hidden_shapes(self) -> bool:
         """Whether its steps get ever new shapes that its items do not show."""
-        return self._new_shapes > _FEW_SHAPES + 2 * self._jumps and not self._has_varied
+        length = self.expected_length
+        return self.shapes.may_be_missed(self._jumps, length) and not self._has_varied
 
     def _landing(self, end: float) -> int:
         """The next of the iterations that are run in case a size follows a counter."""

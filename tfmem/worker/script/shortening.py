@@ -109,7 +109,7 @@ class Shortening:
             self.ledger.settle(self._live_bytes())
         if self._thread.passes:
             shapes = tuple(str(getattr(each, "shape", "")) for each in flatten(inputs))
-            self._thread.passes[-1].shapes.add(shapes)
+            self._thread.passes[-1].shapes.given.add(shapes)
 
     def figures(self) -> tuple[int, int, int]:
         """What is live, what skipped iterations would have added to it, and the recent peak."""
