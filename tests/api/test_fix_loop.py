@@ -143,7 +143,7 @@ def test_the_cheapest_set_is_confirmed_by_the_same_flags_on_run(once):
     assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], 5)
     assert best["verdict"] == "fits"
     page = Path(planned(once)["plan_dir"], "plan.md").read_text()
-    assert "A sure batch fits whichever algorithms XLA picks" in flowing(page)
+    assert "A sure batch fits in the worst case" in flowing(page)
     [(_, flags)] = commands_in(page)
     assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": 5, "batch_size": 900}
     [result] = once("run", SMALL, "--gradient_accumulation=5", BLOCKS, "keras", "xla", "900")[

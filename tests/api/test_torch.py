@@ -221,9 +221,8 @@ def test_a_text_that_grows_is_generated_whole_after_shorter_ones(on_torch):
             for _ in range(count):
                 text = torch.cat([text, model(text)[:, -1].argmax(-1, keepdim=True)], 1)
         torch.set_grad_enabled(False)
-        generate(40)
-        generate(40)
-        generate(120)
+        for count in (40, 40, 120):
+            generate(count)
     """
     [run] = json_of(on_torch(source))["runs"]
     assert run["verdict"] == "fits"
