@@ -229,6 +229,24 @@ def test_a_text_that_grows_is_generated_whole_after_shorter_ones(on_torch):
     assert peak(run) > 120 * 2**18 * 4  # the logits of the whole text
 
 
+def test_epochs_that_are_slow_to_start_are_not_waited_for(on_torch):
+    source = """
+        import time, torch
+        model = torch.nn.Linear(8, 8).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(90):
+            time.sleep(0.4)
+            print(f"EPOCH {epoch}\\n", end="")
+            for _ in range(20):
+                model(torch.ones(4, 8, device="cuda")).sum().backward()
+                optimizer.step()
+    """
+    finished = on_torch(source, "--timeout=120")
+    assert json_of(finished)["runs"][0]["verdict"] == "fits"
+    assert "EPOCH 89" in finished.stderr
+    assert finished.stderr.count("EPOCH") < 32
+
+
 def test_a_large_model_takes_little_of_the_host(on_torch):
     source = """
         import resource, torch

@@ -216,7 +216,9 @@ class Pass:
         if self.runs_whole or is_near_the_end or (is_waiting and self._half <= 1):
             self._half = 0
             return False
-        if not self._half:
+        # The first stretch is planned before the steps that an epoch takes have been counted.
+        is_overlong = self._half > 1 and self.is_outer and not self._has_patience
+        if not self._half or (is_overlong and self._steps_to_take() <= 0):
             self._begin_stretch(self._steps_to_take())
         elif (self.index - self._window) % self._half == 0 and counters:
             counters.read()
