@@ -165,7 +165,7 @@ def checkpoint_sizes(folder):
     import tensorflow as tf
 
     from tfmem.job.requests import make_jobs
-    from tfmem.worker.models.subject import make_subject
+    from tfmem.worker.models.builders import make_subject
 
     [job] = make_jobs(
         "albert-base-v2", {"config_overrides": f"{TINY},vocab_size=1000", "ema": True}

@@ -190,9 +190,9 @@ def test_a_scripts_own_variables_do_not_break_the_simulated_card(run_source):
 
 def test_another_keras_backend_is_named(run_source):
     source = "import keras\nkeras.layers.Dense(1)(keras.Input([1]))"
-    finished = run_source(source, env={"KERAS_BACKEND": "torch"})
+    finished = run_source(source, env={"KERAS_BACKEND": "openvino"})
     [line] = [line for line in finished.stderr.splitlines() if line.startswith("tfmem: ")]
-    assert_refused(finished.returncode, line, "torch backend", "KERAS_BACKEND=tensorflow")
+    assert_refused(finished.returncode, line, "openvino backend", "KERAS_BACKEND=tensorflow")
 
 
 def notebook(*cells, language="python"):

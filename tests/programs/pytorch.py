@@ -126,7 +126,7 @@ def recurrent_layers():
 
 @program
 def attention():
-    layer = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
+    layer = nn.TransformerEncoderLayer(64, 4, 32, 1 / 8, batch_first=True)  # cuDNN drops 16ths
     shapes = [shape_after_a_step(copy.deepcopy(layer), torch.ones(2, 16, 64))]
     shapes.append(shape_after_a_step(layer.bfloat16(), torch.ones(2, 16, 64).bfloat16()))
     kernels = nn.attention.SDPBackend

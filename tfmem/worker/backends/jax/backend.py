@@ -1,8 +1,10 @@
 """What a session asks of the framework, answered by JAX."""
 
+import contextlib
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -28,13 +30,22 @@ from tfmem.worker.backends.jax.origins import JaxOrigins
 from tfmem.worker.backends.jax.profiler import Profiler
 from tfmem.worker.backends.jax.variables import Variables
 from tfmem.worker.convolutions import ConvolutionWatcher
-from tfmem.worker.error_boundary import guarded
+from tfmem.worker.error_boundary import Call, guarded
+from tfmem.worker.patches import patch
 from tfmem.worker.session import Devices
 
 
 def has_tensorflow_started() -> bool:
     context = sys.modules.get("tensorflow.python.eager.context")
     return bool(context and getattr(context.context_safe(), "_initialized", False))
+
+
+def _wait_for_copies(call: Call) -> Any:
+    """A thread frees their sources, so on a busy host they would pile up on the first card."""
+    call()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # which the script meets for itself
+        jax.block_until_ready(call.result)
+    return call.result
 
 
 class Backend:
@@ -71,6 +82,7 @@ class Backend:
             driver().tfmemSharePoolTablesInJax()
             self.convolutions = ConvolutionWatcher(self._live_on_card, all_compiled=True)
             if self._cards[1:]:
+                patch("put_on_jax", _wait_for_copies)
                 threading.Thread(
                     target=guarded(self._end_deadlock, "deadlock"), daemon=True
                 ).start()
