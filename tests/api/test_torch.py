@@ -201,13 +201,16 @@ def test_loops_over_layers_and_positions_are_not_shortened(on_torch):
                 x = layers[n](x)
             for n in range(300):
                 x = cell(x, x)
-            x.sum().backward()
+            for part in range(1):
+                x.sum().backward()
             optimizer.step()
         print(f"SLOTS {len(optimizer.state)}\\n", end="")
     """
     finished = on_torch(source)
     [run] = json_of(finished)["runs"]
     assert "SLOTS 90" in finished.stderr
+    kinds = {each["where"]: each["kind"] for each in run["script"]["phases"]}
+    assert kinds["train.py, line 12"] == "training"
     assert not any(each["shortened"] for each in run["script"]["phases"])
     assert (run["verdict"], finding_ids(run)) == ("fits", [])
 

@@ -133,6 +133,8 @@ class StepFinder:
             return call()
         clues = self._events.facts.clues
         self._events.trains_on(self._inputs)
+        if (phase := self._events.phase).kind == "inference":  # as its update may lie outside it
+            phase.kind, phase.steps = "training", 0
         if self._latest:  # which may be a loop within the step, over its parts or its positions
             self._latest.keeps_graph = False
         batch = max(leading_sizes(self._inputs[:1]), default=0)
