@@ -78,6 +78,15 @@ def test_gpt2_gives_a_physical_cards_figures(measure):
     assert (run["backend"], run["verdict"], peak(run, "unattributed")) == ("torch", "fits", 0)
 
 
+def test_a_card_has_the_threads_by_which_a_reductions_workspace_is_sized(on_torch):
+    source = """
+        import torch
+        print("THREADS", torch.cuda.get_device_properties(0).max_threads_per_multi_processor)
+        torch.ones(6304, 3072, device="cuda").sum(0)
+    """
+    assert "THREADS 1536" in on_torch(source).stderr
+
+
 def test_a_loop_is_shortened_and_its_peak_has_categories_modules_and_lines(blocks):
     run = blocks()
     [card], [phase] = cards_of(run), (e for e in run["script"]["phases"] if e["kind"] == "training")

@@ -6,10 +6,19 @@
  */
 #include "simulator.h"
 
+/* PyTorch sizes the workspace of a reduction by it. */
+static int threads_per_multiprocessor(void)
+{
+    int capability = model()->major * 10 + model()->minor;
+    if (capability == 75)
+        return 1024;
+    return (capability > 80 && capability < 90) || capability >= 110 ? 1536 : 2048;
+}
+
 static int shared_memory_kib(void)
 {
     int capability = model()->major * 10 + model()->minor;
-    if (capability >= 90)
+    if (capability >= 90 && capability < 120)
         return 227;
     if (capability == 80)
         return 163;
@@ -58,7 +67,7 @@ int device_attribute(int attribute, int ordinal)
     case MULTIPROCESSORS:
         return pytorch.multiprocessors ?: 80;
     case THREADS_PER_MULTIPROCESSOR:
-        return 2048;
+        return threads_per_multiprocessor();
     case PCI_BUS:
         return card_of_ordinal(ordinal) + 1;
     case MAJOR:
