@@ -177,11 +177,16 @@ def test_what_rests_on_uncomputed_values_is_named_and_counting_is_not(on_torch):
         torch.ones(int(y.argmax()))
         y.detach().unique()
         torchvision.ops.nms(y.detach(), y.detach()[:, 0], 0.5)
+        least, score = 0, (y > 0).sum()
+        best = max(least, score)
+        worst = min(score, least)
+        torch.ones(best)
+        torch.ones(worst)
     """
     [run] = json_of(on_torch(source))["runs"]
     assert [each["id"] for each in run["verdict_reasons"]] == ["uncomputed_values"]
     places = tfmem.load(run["capture_dir"])._runs[0].capture.invented_ops
-    assert {int(re.search(r"line (\d+)", each)[1]) for each in places} == set(range(4, 11))
+    assert {int(re.search(r"line (\d+)", each)[1]) for each in places} == {*range(4, 11), 14, 15}
 
 
 def test_a_count_that_is_kept_on_the_card_is_moved_on(on_torch):

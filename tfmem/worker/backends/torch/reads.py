@@ -16,11 +16,13 @@ from tfmem.worker.stack import (
     is_framework,
     is_tfmems_file,
     module_of,
+    variables_of,
 )
 
 # Those that only check or report, with the answer that lets them go on.
 _HARMLESS = {"torch.distributions": True, "torch.nn.init": False}
 _ONLY_A_CHECK = re.compile(r"\s*(?:(assert)\b|(?:el)?if (not )?.*:\s*(?:raise|(?:\w+\.)?warn))")
+_BEST = re.compile(r"\s*[\w.]+ *= *(?:max|min)\((\w+), *(\w+)\)\s*(?:#.*\s*)?")
 
 
 def _caller() -> Caller | None:
@@ -42,7 +44,17 @@ def note_read() -> None:
         uncomputed.note(str(caller), uncomputed.reads)
 
 
-def number(is_flag: bool, is_whole: bool) -> float:
+def _choice_of_best(caller: Caller, is_made_up: Callable[[Any], bool]) -> bool | None:
+    """The answer by which `best = max(best, score)` keeps an uncomputed tensor, to be followed."""
+    if not (names := _BEST.fullmatch(linecache.getline(caller.file, caller.line))):
+        return None
+    frame = next(e for e in frames(sys._getframe()) if e.f_code.co_filename == caller.file)
+    with variables_of(frame) as variables:
+        one, other = (is_made_up(variables.get(e, frame.f_globals.get(e))) for e in names.groups())
+    return not one if one or other else None
+
+
+def number(is_flag: bool, is_whole: bool, is_made_up: Callable[[Any], bool]) -> float:
     if not (caller := _caller()):
         return False if is_flag else 0
     if not is_flag:
@@ -54,6 +66,8 @@ def number(is_flag: bool, is_whole: bool) -> float:
     lines = "".join(linecache.getline(caller.file, caller.line + each) for each in (0, 1))
     if check := _ONLY_A_CHECK.match(lines):
         return any(check.groups())
+    if (choice := _choice_of_best(caller, is_made_up)) is not None:
+        return choice
     return bool(uncomputed.note_read(caller, is_count=True, is_flag=True))
 
 

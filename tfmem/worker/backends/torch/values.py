@@ -142,7 +142,7 @@ class Values:
     def _uncomputed(self, operator: Operator, call: Call, tensors: list[Any]) -> Any:
         if operator.gives_a_number:
             is_flag = operator.name != "_local_scalar_dense" or tensors[0].dtype == torch.bool
-            return reads.number(is_flag, is_whole=_is_whole(tensors[0]))
+            return reads.number(is_flag, _is_whole(tensors[0]), self._is_made_up)
         if masks := _masks(operator, call):
             result = self._with_masks(call, masks)
         else:
