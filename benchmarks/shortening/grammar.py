@@ -94,7 +94,9 @@ class _Writer:
         imports, definition = parts.IMPORTS, ""
         if script.backend == "tensorflow":
             imports += "\nimport tensorflow as tf"
-        imports += "\nimport torch" * on_torch
+        if script.rests_on_values and "torch." in step:  # as the oracle reads them on TensorFlow
+            script.traits["step"], step = "train_on_batch", parts.STEPS["train_on_batch"]
+        imports += "\nimport torch" * ("torch." in step)
         if is_apart:
             definition, body = self._set_apart(body, None if is_shared else counter.count)
         if definition and self._pick("file", {"the same": False, "another": True}):

@@ -264,6 +264,33 @@ def test_epochs_that_are_slow_to_start_are_not_waited_for(on_torch):
     assert finished.stderr.count("EPOCH") < 32
 
 
+def test_tensorflow_can_read_the_data_for_keras(on_torch):
+    source = """
+        import os; os.environ["KERAS_BACKEND"] = "torch"
+        import keras, numpy as np, tensorflow as tf
+        model = keras.Sequential([keras.Input([8]), keras.layers.Dense(8)])
+        model.compile("sgd", "mse")
+        x = np.ones((64, 8), "float32")
+        model.fit(tf.data.Dataset.from_tensor_slices((x, x)).batch(16), verbose=0)
+    """
+    [run] = json_of(on_torch(source))["runs"]
+    assert (run["verdict"], run["script"]["steps"]) == ("fits", 4)
+    assert run["devices"][0]["context_bytes"] < 400 * MIB  # as Keras turns its growth on
+
+
+def test_a_greedy_tensorflow_beside_it_is_named(on_torch):
+    source = """
+        import tensorflow as tf, torch
+        model = torch.nn.Linear(8, 8).cuda()
+        for x in tf.data.Dataset.from_tensor_slices([[1.0] * 8] * 4).batch(2).as_numpy_iterator():
+            model(torch.tensor(x).cuda()).sum().backward()
+    """
+    [run] = json_of(on_torch(source))["runs"]
+    [reason] = run["verdict_reasons"]
+    assert (reason["id"], "PyTorch" in reason["text"]) == ("tensorflow_takes_card", True)
+    assert "tensorflow_holds_card" in finding_ids(run)
+
+
 def test_a_large_model_takes_little_of_the_host(on_torch):
     source = """
         import resource, torch
@@ -370,7 +397,7 @@ def test_a_keras_model_is_measured_on_it(once, with_torch):
     assert peak(run) >= 2 * 64 * MIB
 
 
-@pytest.mark.parametrize("number", [1, *slow(2, 3, 4)])
+@pytest.mark.parametrize("number", [1, *slow(3, 4, 5)])
 def test_a_generated_script_gets_the_answer_of_a_run_of_every_step(
     with_torch, monkeypatch, tmp_path, number
 ):

@@ -112,7 +112,7 @@ def tensorboard(keras):
     return with_callbacks(keras, logs), sorted(path.name for path in Path("logs").iterdir())
 
 
-@program()
+@program("tensorflow", "jax", "tf_keras")  # Keras has no profiler on PyTorch
 def tensorboard_with_its_profiler(keras):
     return with_callbacks(keras, keras.callbacks.TensorBoard("logs", profile_batch=(2, 4)))
 

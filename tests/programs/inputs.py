@@ -144,7 +144,7 @@ def sparse_tensors(keras):
     return all_three(compiled(model, jit_compile=False), x, Y, batch_size=BATCH)
 
 
-@program(*KERAS_3)
+@program("tensorflow", "jax")  # Keras has no sparse inputs on PyTorch
 def scipy_matrix(keras):
     import scipy.sparse
 
@@ -270,7 +270,7 @@ def py_dataset_with_threads(keras):
     return all_three(small(keras), sequence(keras, workers=2))
 
 
-@program(*KERAS_3)
+@program("tensorflow", "jax")  # on PyTorch with a card Keras spawns, and cannot pickle the class
 def py_dataset_with_processes(keras):
     return fitted(small(keras), sequence(keras, workers=2, use_multiprocessing=True), epochs=3)
 

@@ -11,6 +11,7 @@ from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
 from tfmem.analysis.verdict import is_need_whole
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
+from tfmem.capture.workload import FRAMEWORKS
 from tfmem.units import MIB, format_size
 
 _MANY_SHAPES = 5
@@ -168,7 +169,7 @@ def tensorflow_holds_card(capture: Capture) -> Iterator[Finding]:
     if _script(capture).tensorflow_has_card:
         text = (
             "TensorFlow has a pool of its own on the card, as any use of tf.data gives it. That is "
-            "counted here as context, and JAX cannot use it. "
+            f"counted here as context, and {FRAMEWORKS[capture.backend]} cannot use it. "
             'Just after importing TensorFlow, add `tf.config.set_visible_devices([], "GPU")`.'
         )
         yield Finding("tensorflow_holds_card", text, math.inf)

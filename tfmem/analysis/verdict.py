@@ -9,6 +9,7 @@ from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
 from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.capture.verdicts import Reason, Verdict
+from tfmem.capture.workload import FRAMEWORKS
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_as
 from tfmem.text import join_words, plural
 from tfmem.units import GIB, format_mib, format_share, format_size
@@ -211,7 +212,8 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
     if script.tensorflow_is_greedy:
         yield Reason(
             "tensorflow_takes_card",
-            "TensorFlow would take all that is free of the card, so JAX may need more than is left",
+            "TensorFlow would take all that is free of the card, so "
+            f"{FRAMEWORKS[evidence.backend]} may need more than is left",
             'After importing TensorFlow, add `tf.config.set_visible_devices([], "GPU")`.',
         )
     if phase := next((each for each in script.phases if each.batches_seen), None):

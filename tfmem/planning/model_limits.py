@@ -71,7 +71,7 @@ class Limits:
             search.find(first=greedy.fits)
             row.max_tokens = row.max_tokens and min(row.max_tokens, search.fits * length)
         elif self._is_compiled and runner.kind == "simulated":
-            search.examine = lambda batch: fresh(batch, length)
+            search.examine = functools.partial(self._examine, length=length, alone=is_sharded)
         cramped = replace(self._job, target=self._job.target.with_largest_context)
         search.with_largest_context = lambda n: fresh_trial(cramped, self._launcher, n, length)
         search.is_compiled, self._tokens = self._is_compiled, search.fits * length
@@ -85,6 +85,11 @@ class Limits:
         if wanted.buckets and row.recommended_tokens:
             row.buckets = self._buckets(row.recommended_tokens, length)
         return row
+
+    def _examine(self, batch: int, length: int, alone: bool) -> Trial:
+        if alone:  # as each process that has compiled a sharded step holds gigabytes of the host
+            self._runner.stop()
+        return fresh_trial(self._job, self._launcher, batch, length)
 
     def _blank_row(self, length: int) -> Row:
         runner, target, wanted = self._runner, self._job.target, self._wanted

@@ -136,20 +136,30 @@ EXPORT int cudaMemGetInfo(size_t *available, size_t *total)
     return use_device() ?: cuMemGetInfo_v2(available, total);
 }
 
+/* PyTorch's values are all kept by the worker, so none of its copies is remembered. A TensorFlow
+ * that reads its data makes its own copies through the driver. */
+static void copy(address_t to, address_t from, size_t size)
+{
+    if (pytorch.multiprocessors && is_device_address(to))
+        forget_values(to, size);
+    else
+        copy_memory(to, from, size);
+}
+
 EXPORT int cudaMemcpyAsync(address_t to, address_t from, size_t size)
 {
-    copy_memory(to, from, size);
+    copy(to, from, size);
     return OK;
 }
 
-WITH_ARGUMENTS(cudaMemcpy, copy_memory(arg[0], arg[1], arg[2]))
-WITH_ARGUMENTS(cudaMemcpyPeerAsync, copy_memory(arg[0], arg[2], arg[4]))
+WITH_ARGUMENTS(cudaMemcpy, copy(arg[0], arg[1], arg[2]))
+WITH_ARGUMENTS(cudaMemcpyPeerAsync, copy(arg[0], arg[2], arg[4]))
 
 EXPORT int cudaMemcpy2DAsync(address_t to, size_t to_pitch, address_t from, size_t from_pitch,
                              size_t width, size_t rows)
 {
     for (size_t row = 0; row < rows; row++)
-        copy_memory(to + row * to_pitch, from + row * from_pitch, width);
+        copy(to + row * to_pitch, from + row * from_pitch, width);
     return OK;
 }
 

@@ -3,8 +3,7 @@
  * TensorFlow reads small results back for shapes, assertions and branches. A small
  * copy to the device is remembered and follows copies within the device. Any other
  * read gets a filler. worker/values keeps shapes and branches off those
- * values where it can, and names the ops for which it cannot. PyTorch's values are all kept by the
- * worker, so under it nothing is remembered.
+ * values where it can, and names the ops for which it cannot.
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -44,7 +43,7 @@ static const void *recall(address_t start, size_t size)
 
 static void remember(address_t start, const void *content, size_t size)
 {
-    void *copy = content && size <= SMALL && !pytorch.multiprocessors ? malloc(size) : NULL;
+    void *copy = content && size <= SMALL ? malloc(size) : NULL;
     if (copy)
         memcpy(copy, content, size);
     forget(start, size);

@@ -1,7 +1,6 @@
 """What a session asks of the framework, answered by JAX."""
 
 import contextlib
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -33,11 +32,7 @@ from tfmem.worker.convolutions import ConvolutionWatcher
 from tfmem.worker.error_boundary import Call, guarded
 from tfmem.worker.patches import patch
 from tfmem.worker.session import Devices
-
-
-def has_tensorflow_started() -> bool:
-    context = sys.modules.get("tensorflow.python.eager.context")
-    return bool(context and getattr(context.context_safe(), "_initialized", False))
+from tfmem.worker.tensorflow_beside import has_tensorflow_started
 
 
 def _wait_for_copies(call: Call) -> Any:

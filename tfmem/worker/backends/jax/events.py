@@ -1,8 +1,6 @@
 """Telling a script's monitor what happens on JAX."""
 
 import functools
-import os
-import sys
 from typing import Any
 
 import jax
@@ -10,13 +8,14 @@ import jax
 from tfmem.device.size_errors import outcome_of
 from tfmem.job.protocol import Job
 from tfmem.worker.backends.jax import data, values
-from tfmem.worker.backends.jax.backend import Backend, has_tensorflow_started
+from tfmem.worker.backends.jax.backend import Backend
 from tfmem.worker.backends.jax.counts import Counts
 from tfmem.worker.backends.jax.step_finder import StepFinder
 from tfmem.worker.error_boundary import Call
-from tfmem.worker.events import SLIGHT_BYTES, Compilation, Events
+from tfmem.worker.events import Compilation, Events
 from tfmem.worker.keras.steps import KerasSteps
 from tfmem.worker.patches import patch
+from tfmem.worker.tensorflow_beside import tensorflow_has_card
 
 
 class ScriptWatcher:
@@ -68,7 +67,7 @@ class ScriptWatcher:
     def finish(self) -> Compilation:
         facts = self._events.facts
         facts.traces = self._finder.retraced
-        facts.tensorflow_has_card = facts.tensorflow_is_greedy or _tensorflow_has_card()
+        facts.tensorflow_has_card = facts.tensorflow_is_greedy or tensorflow_has_card()
         return Compilation("the whole step", step=True)
 
     def _on_compile(self, call: Call) -> Any:
@@ -86,15 +85,3 @@ class ScriptWatcher:
     def _on_own_profile_ended(self, call: Call) -> None:
         call()
         self._events.own_profile_ended()
-
-
-def _tensorflow_has_card() -> bool:
-    """Keras turns TensorFlow's memory growth on under JAX, and it may then hold next to nothing."""
-    if not has_tensorflow_started():
-        return False
-    config = sys.modules["tensorflow"].config
-    if not (cards := config.get_visible_devices("GPU")):
-        return False
-    grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
-    grows = grows or config.experimental.get_memory_growth(cards[0])
-    return not grows or bool(config.experimental.get_memory_info("GPU:0")["peak"] > SLIGHT_BYTES)

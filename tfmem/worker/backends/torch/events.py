@@ -15,6 +15,7 @@ from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Compilation, Events
 from tfmem.worker.keras.steps import KerasSteps
 from tfmem.worker.patches import patch
+from tfmem.worker.tensorflow_beside import tensorflow_has_card
 
 
 class ScriptWatcher:
@@ -52,6 +53,8 @@ class ScriptWatcher:
         return None
 
     def finish(self) -> Compilation:
+        facts = self._events.facts
+        facts.tensorflow_has_card = facts.tensorflow_is_greedy or tensorflow_has_card()
         words = "a part of it" if self._finder.has_compiled else None
         return Compilation(words, models=self._finder.models)
 
