@@ -12,7 +12,7 @@ def has_tensorflow_started() -> bool:
 
 
 def tensorflow_has_card() -> bool:
-    """Keras turns TensorFlow's memory growth on under another backend, and it may then hold next to nothing."""
+    """Under another backend Keras turns its memory growth on, and it may then hold very little."""
     if not has_tensorflow_started():
         return False
     config = sys.modules["tensorflow"].config
