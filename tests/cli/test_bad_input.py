@@ -187,6 +187,7 @@ def test_each_flagfile_opens_with_its_question_and_is_valid(in_process, path):
     with (
         mock.patch("tfmem.launch.launcher.Launcher.start", side_effect=TfmemError("reached")),
         mock.patch("tfmem.job.configs.require_keras_hub"),
+        mock.patch("tfmem.job.checks.require_backend"),
     ):
         _, _, error = in_process(command, f"--flagfile={path}", "--nocache")
     assert error.endswith("tfmem: reached\n")

@@ -8,6 +8,7 @@ from tfmem.capture.scripts import Leak, Sample
 from tfmem.units import KIB, MIB
 
 _PARTS = 4
+_JUMP = 8  # times the usual rise
 _LEAST_SAMPLES = 12
 # The card's count is exact. The host's wanders as the C library trims and grows its heaps.
 _LEAST_GROWTH = {"device": 256 * KIB, "host": 16 * MIB}
@@ -17,8 +18,22 @@ def find_growth(samples: Sequence[Sample]) -> list[Leak]:
     settled = samples[len(samples) // 8 :]
     device = _rate([(each.step, each.live_bytes) for each in settled], _LEAST_GROWTH["device"])
     untraced = [(each.step, each.host_bytes) for each in settled if not each.traced]
-    host = _rate(untraced, _LEAST_GROWTH["host"])
+    least = _LEAST_GROWTH["host"]
+    host = _rate(_without_jumps(untraced), least) or _rate(untraced, least)
     return [leak for leak in (Leak("device", device), Leak("host", host)) if leak.bytes_per_step]
+
+
+def _without_jumps(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Takes out rises far above the usual one, unless they recur through the whole run."""
+    rises = [later[1] - earlier[1] for earlier, later in itertools.pairwise(points)]
+    if not rises or (usual := statistics.median_low(rises)) <= 0:
+        return points
+    jumps = {at for at, rise in enumerate(rises) if abs(rise) > _JUMP * usual}
+    if len({at * _PARTS // len(rises) for at in jumps}) == _PARTS:
+        return points
+    steady = (usual if at in jumps else rise for at, rise in enumerate(rises))
+    sizes = itertools.accumulate(steady, initial=points[0][1])
+    return [(step, size) for (step, _), size in zip(points, sizes, strict=True)]
 
 
 def _rate(points: list[tuple[int, int]], least: int) -> int:

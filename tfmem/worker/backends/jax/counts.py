@@ -92,7 +92,9 @@ class Counts:
         for place, value in zip(places, values, strict=True):
             output = self._outputs.setdefault((program, place), _Output(program))
             skipped = self._events.skipped_updates(program)
-            is_carried = output.array in given and skipped == output.skipped
+            # An array that has been freed may have left its identity to one that is given here.
+            is_alive = self._values.get(output.array, (None, None))[1] is output
+            is_carried = is_alive and output.array in given and skipped == output.skipped
             if not is_carried:
                 output.rises = set()
             elif not (value is None or output.value is None):

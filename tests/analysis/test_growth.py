@@ -1,0 +1,26 @@
+"""Telling a leak on the host from what else moves a process's size."""
+
+import pytest
+
+from tfmem.analysis.growth import find_growth
+from tfmem.capture.scripts import Sample
+from tfmem.units import MIB
+
+
+def host_rate(rise_at):
+    sizes = [sum(map(rise_at, range(step))) for step in range(1, 161)]
+    samples = [Sample(step, True, 0, 0, size, False) for step, size in enumerate(sizes, 1)]
+    return {leak.where: leak.bytes_per_step for leak in find_growth(samples)}.get("host", 0) / MIB
+
+
+@pytest.mark.parametrize(
+    ("rise_at", "mib"),
+    [
+        (lambda step: 2 * MIB + 60 * MIB * (step in (90, 100, 102, 104)), 2),
+        (lambda step: 4096 + 20 * MIB * (step % 10 == 0), 2),
+        (lambda step: 4096 + 300 * MIB * (step == 100), 0),
+    ],
+    ids=["a leak beside a few jumps", "a leak at every tenth step", "one jump"],
+)
+def test_only_what_recurs_is_a_leak(rise_at, mib):
+    assert host_rate(rise_at) == pytest.approx(mib, rel=0.05)
