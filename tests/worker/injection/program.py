@@ -115,7 +115,12 @@ def each_hook_in_turn(injector):
     for injector.chosen, parts in seconds.items():
         say(f"INJECTED {injector.chosen}")
         for injector.when in ("before", "after"):
-            run(min(parts, key=parts.get))
+            injector.reached.clear()
+            # A condition is read once in an iteration, so reaching it depends on what ran before.
+            for part in sorted(parts, key=parts.get):
+                run(part)
+                if injector.chosen in injector.reached:
+                    break
             injector.turn_on_again(injector.chosen)
     injector.chosen = None
 
