@@ -229,14 +229,16 @@ def test_loops_over_layers_and_positions_are_not_shortened(on_torch):
     assert (run["verdict"], finding_ids(run)) == ("fits", [])
 
 
-def test_a_text_that_grows_is_generated_whole_after_shorter_ones(on_torch):
-    source = """
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_text_that_grows_is_generated_whole_after_shorter_ones(on_torch, every):
+    source = f"""
         import torch
         model = torch.nn.Sequential(torch.nn.Embedding(10, 8), torch.nn.Linear(8, 2**18)).cuda()
         def generate(count):
             text = torch.zeros(1, 1, dtype=torch.long, device="cuda")
-            for _ in range(count):
-                text = torch.cat([text, model(text)[:, -1].argmax(-1, keepdim=True)], 1)
+            for step in range(count * {every}):
+                word = model(text)[:, -1].argmax(-1, keepdim=True)
+                text = torch.cat([text, word[:, : (step % {every} + 1) // {every}]], 1)
         torch.set_grad_enabled(False)
         for count in (40, 40, 120):
             generate(count)
