@@ -1,6 +1,7 @@
 """Versions that tfmem is not made for, and a driver that is elsewhere or does not start."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -48,6 +49,22 @@ def test_a_driver_that_does_not_start_gives_way_to_the_cpu(in_process, monkeypat
     assert (status, json.loads(out)["runs"][0]["devices"][0]["kind"]) == (0, "cpu")
     [line] = [line for line in error.splitlines() if "Using the CPU" in line]
     assert line.startswith("Cannot use the simulated card: ")
+
+
+@pytest.mark.parametrize(
+    ("backend", "dependency"),
+    [("tensorflow", "gast"), ("jax", "jaxlib"), ("torch", "torchgen")],
+)
+def test_a_framework_that_cannot_be_imported_is_named(request, tmp_path, backend, dependency):
+    (tmp_path / f"{dependency}.py").write_text("raise AttributeError('too new')")
+    extra = {} if backend == "tensorflow" else request.getfixturevalue(f"with_{backend}")
+    paths = os.pathsep.join([str(tmp_path), *extra.values()])
+    line = ("--model=MobileNetV2", f"--backend={backend}", "--card=t4")
+    finished = tfmem_command("diagnose", *line, env={"PYTHONPATH": paths}, cwd=tmp_path)
+    assert_refused(finished.returncode, finished.stderr, f"-c 'import {backend}'")
+    # TensorFlow swallows Keras's first try at PyTorch, whose error is then about the second.
+    assert "too new" in finished.stderr or backend == "torch"
+    assert ("Using the CPU" in finished.stderr) == (backend == "tensorflow")
 
 
 def test_a_checkout_uses_the_libraries_of_its_installed_copy(tmp_path):

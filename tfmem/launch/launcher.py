@@ -11,7 +11,6 @@ import psutil
 
 from tfmem.capture.records import DeviceKind
 from tfmem.capture.store import Draft
-from tfmem.capture.workload import FRAMEWORKS
 from tfmem.device import nvml
 from tfmem.device.size_errors import host_limit
 from tfmem.errors import NoDeviceError, TfmemError, UsageError
@@ -58,6 +57,8 @@ class Launcher:
         """
         target, problem = job.target, ""
         for kind in target.kinds():
+            if problem and kind == "cpu" and not _can_use_the_cpu(job):
+                break
             if problem:
                 self.progress.note(_falling_back(problem, target, kind))
             try:
@@ -72,8 +73,9 @@ class Launcher:
                 raise
             except Exception as error:
                 raise bug_report(error, self.draft.keep_log(), target.python) from None
-        other = "--device=simulated" if target.device == "gpu" else "--device=cpu"
-        raise TfmemError(f"{problem} Try {other}.")
+        if target.device == "gpu":
+            raise TfmemError(f"{problem} Try --device=simulated.")
+        raise TfmemError(f"{problem} Try --device=cpu." if _can_use_the_cpu(job) else problem)
 
     def _open(self, job: Job, stack: ExitStack) -> Worker:
         cleanup = stack.enter_context(closing(Cleanup()))
@@ -103,11 +105,11 @@ class Launcher:
             if warning := worker.expect(Opened).warning:
                 self.progress.note(warning)
         except CrashError as error:
-            if job.kind != "simulated" or error.was_stopped or host_limit():
+            can_fall_back = job.kind == "simulated" and _can_use_the_cpu(job)
+            if not can_fall_back or error.was_stopped or host_limit():
                 raise
             log = self.draft.keep_log()
-            name = FRAMEWORKS[job.workload.backend]
-            raise NoDeviceError(f"{name} did not start on it (see {log})") from None
+            raise NoDeviceError(f"TensorFlow did not start on it (see {log})") from None
         return worker
 
 
@@ -123,6 +125,11 @@ def will_simulate(target: Target, progress: Progress) -> bool:
             _falling_back(f"Cannot use a GPU: {nvml.why_no_cards()}.", target, "simulated")
         )
     return True
+
+
+def _can_use_the_cpu(job: Job) -> bool:
+    """Only TensorFlow keeps a count of memory there."""
+    return job.workload.backend == "tensorflow"
 
 
 def _falling_back(problem: str, target: Target, kind: DeviceKind) -> str:

@@ -6,6 +6,7 @@ there. The failure is recorded, and makes the verdict unknown.
 
 import contextlib
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from tfmem.errors import NoDeviceError, TfmemError, UsageError
 from tfmem.job.protocol import Refusal
 from tfmem.text import error_line
 from tfmem.worker.stack import is_users, module_of
+
+_LIBRARIES = ("tensorflow", "jax", "torch", "keras", "tf_keras", "keras_hub", "transformers")
 
 failed_hooks: list[FailedHook] = []
 fatal_errors: list[Exception] = []  # kept, as a script's bare `except` could swallow Abandoned
@@ -142,15 +145,19 @@ def _is_tfmems(error: BaseException) -> bool:
     of_the_host = isinstance(error, OSError | MemoryError | RecursionError)
     if was_passed_on or of_the_host or is_op_error(error):
         return False
-    return (
-        module_of(stack[-1]).startswith("tfmem.")
-        or not any(
-            is_users(frame.f_code.co_filename, module_of(frame))
-            or module_of(frame).startswith(("keras", "tf_keras", "transformers"))
-            or module_of(frame) == "tensorflow"  # which failed to import
-            for frame in stack[1:]
-        )
+    return module_of(stack[-1]).startswith("tfmem.") or not any(
+        is_users(frame.f_code.co_filename, module_of(frame))
+        or module_of(frame).startswith(("keras", "tf_keras", "transformers"))
+        for frame in stack[1:]
     )
+
+
+def _failed_import(error: BaseException) -> str | None:
+    """The innermost framework that was being imported when an error was raised."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code.co_name == "<module>" and module_of(frame) in _LIBRARIES:
+            return module_of(frame)
+    return None
 
 
 def refusal_for(raised: BaseException) -> Refusal:
@@ -160,6 +167,13 @@ def refusal_for(raised: BaseException) -> Refusal:
         return Refusal("no_device", str(error))
     if isinstance(error, TfmemError):
         return Refusal("usage" if isinstance(raised, UsageError) else "error", str(error))
+    if not fatal_errors and (library := _failed_import(error)):
+        return Refusal(
+            "crash",
+            f"{library} could not be imported ({_log(error)}). If "
+            f"`{sys.executable} -c 'import {library}'` fails too, the installed packages do not "
+            "work together. Install them afresh in a new environment",
+        )
     if fatal_errors or _is_tfmems(error):
         return Refusal("bug", _log(error))
     return Refusal("crash", f"the worker failed with {_log(error)}")
