@@ -19,6 +19,7 @@ from tfmem.capture.records import Capture, Device, ModelFacts, Tensor
 from tfmem.capture.store import write_capture
 from tfmem.capture.workload import Workload
 from tfmem.cli import arguments, command, flags
+from tfmem.traces.xplane import find_traces, read_trace
 from tfmem.units import GIB, MIB
 
 ROOT = Path(__file__).parents[1]
@@ -139,6 +140,16 @@ def cards_of(run):
 def requested_peak(run):
     device = run["devices"][0]
     return device["peak_bytes"] - device["slack_bytes"]
+
+
+def large_requests(result, op=None):
+    """What a run's ops asked for, in whole MiB, as a sparse gradient's size follows its ids."""
+    events = read_trace(*find_traces(Path(result["profile_dir"]))).events
+    [own] = (
+        each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")
+    )
+    asked = (each for each in own if each.op and op in (None, each.op) and not each.scratch)
+    return {each.requested // MIB for each in asked} - {0}
 
 
 def tensor(category, mib, op="op", **rest):

@@ -1,7 +1,6 @@
 """`run` on ordinary scripts."""
 
 import os
-from pathlib import Path
 
 import pytest
 from support import (
@@ -10,11 +9,11 @@ from support import (
     details_of,
     finding_ids,
     json_of,
+    large_requests,
     requested_peak,
     slow,
 )
 
-from tfmem.traces.xplane import find_traces, read_trace
 from tfmem.units import MIB
 
 # Of each script, its findings beside greedy_preallocation.
@@ -41,16 +40,6 @@ def run(once):
         return once("run", *flags, SCRIPTS / f"{name}.py", *arguments, env=env)["runs"][0]
 
     return run_script
-
-
-def large_requests(result, op=None):
-    """What a run's ops asked for, in whole MiB, as a sparse gradient's size follows its ids."""
-    events = read_trace(*find_traces(Path(result["profile_dir"]))).events
-    [own] = (
-        each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")
-    )
-    asked = (each for each in own if each.op and op in (None, each.op) and not each.scratch)
-    return {each.requested // MIB for each in asked} - {0}
 
 
 def run_healthy(run, script):

@@ -13,6 +13,7 @@ from support import (
     assert_refused,
     details_of,
     finding_ids,
+    large_requests,
     requested_peak,
     slow,
     tfmem_command,
@@ -48,10 +49,15 @@ def measure(once, hub):
     return run
 
 
-def assert_as_on_the_cpu(measure, *flags):
-    """With its ops in one order, it is within 5%. In any other, the report gives the bound."""
+def assert_as_on_the_cpu(measure, *flags, freed_later=0):
+    """One op at a time, it is within 5%. In any other order, the report gives the bound.
+
+    Each device still has an order of its own, in which the CPU may free a tensor later.
+    """
     card, real = (measure(*flags, "--noxla", f"--device={each}") for each in ("simulated", "cpu"))
-    assert requested_peak(card) == pytest.approx(requested_peak(real), rel=0.05)
+    assert large_requests(card) == large_requests(real)
+    assert 0.95 * (requested_peak(real) - freed_later) <= requested_peak(card)
+    assert requested_peak(card) <= 1.05 * requested_peak(real)
     in_any_order = measure(*flags, "--noxla", "--device=cpu", env={})
     assert 0.9 < requested_peak(in_any_order) / requested_peak(card) < 1.5
     assert "by up to half" in details_of(card)
@@ -63,7 +69,9 @@ def assert_as_on_the_cpu(measure, *flags):
 
 @pytest.mark.parametrize("family", ["llama", *slow("gemma", "qwen", "mistral", "mixtral")])
 def test_a_language_model_asks_for_what_it_does_on_the_cpu(measure, family):
-    run = assert_as_on_the_cpu(measure, *FAMILIES[family], "--batch_size=8")
+    # The CPU goes back through Mixtral's last experts before it is done with the logits' gradient.
+    logits = 8 * 128 * VOCABULARY * 4 if family == "mixtral" else 0
+    run = assert_as_on_the_cpu(measure, *FAMILIES[family], "--batch_size=8", freed_later=logits)
     assert run["workload"]["task"] == "causal_lm"
 
 
