@@ -148,7 +148,7 @@ def test_each_remedy_applies_to_a_script_as_it_is(blocks):
 
 def test_a_copy_of_a_treated_model_runs_its_own_weights_and_any_optimizer_is_lightened(on_torch):
     source = """
-        import copy, torch
+        import copy, gc, torch
         from tfmem.remedies.pytorch import autocast, lighten_optimizer, recompute
         model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(9))).cuda()
         recompute(model), autocast(model)
@@ -161,8 +161,20 @@ def test_a_copy_of_a_treated_model_runs_its_own_weights_and_any_optimizer_is_lig
         assert all(each.grad is not None for each in twin.parameters())
         optimizer.step(), schedule.step()
         assert "row_var" in optimizer.state[twin[0].weight]
+        blocks = torch.nn.Sequential(*(torch.nn.Sequential(each) for each in model))
+        seen = set()
+        blocks[0].register_forward_hook(lambda _, x, y: seen.add((y.device.index, y.dtype)))
+        wrapped = torch.nn.DataParallel(blocks)
+        recompute(wrapped), autocast(wrapped)
+        for each in (wrapped, torch.nn.DataParallel(twin)):
+            each(torch.ones(4, 8).cuda()).sum().backward()
+        gc.disable()
+        live = torch.cuda.memory_allocated(1)
+        wrapped(torch.ones(4, 8).cuda()).sum().backward()
+        assert torch.cuda.memory_allocated(1) == live
+        assert seen == {(0, torch.bfloat16), (1, torch.bfloat16)}
     """
-    [run] = json_of(finished := on_torch(source))["runs"]
+    [run] = json_of(finished := on_torch(source, "--gpus=2"))["runs"]
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
     assert "starting PyTorch" in finished.stderr  # though it is not the first name on its line
 

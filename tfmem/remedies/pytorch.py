@@ -1,6 +1,8 @@
 """PyTorch's own ways to train in less memory, each applied to what a script has already made."""
 
+import copy
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -19,10 +21,28 @@ def autocast(model: Any) -> None:
 
     It uses bfloat16 where the card has it. In float16, train with a `torch.amp.GradScaler`.
     """
+    if isinstance(model, torch.nn.DataParallel):  # whose threads would all use float16
+        model = model.module
     dtype = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
-    # A closure would leave a copy of the model, such as its average, running the original.
     cast = functools.partial(_under_autocast, model.forward, dtype)
-    model.forward = functools.update_wrapper(cast, model.forward)
+    _replace_forward(model, functools.update_wrapper(cast, model.forward))
+
+
+def _replace_forward(module: Any, forward: Any) -> None:
+    """Takes a partial, which can be copied, so that a copy of the module runs its own weights."""
+    module.forward = forward
+    module._replicate_for_data_parallel = functools.partial(_replica_of, module)
+
+
+def _replica_of(module: Any) -> Any:
+    replica = type(module)._replicate_for_data_parallel(module)
+    own = weakref.ref(replica)  # a cycle would keep each step's copy of the weights on the card
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        return copy.deepcopy(module.forward, {id(module): own()})(*arguments, **options)
+
+    replica.forward = forward
+    return replica
 
 
 def _under_autocast(forward: Any, dtype: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -61,7 +81,7 @@ def recompute(model: Any) -> None:
     for block in blocks:
         is_a_row = type(block) is torch.nn.Sequential and len(block) > _MOST_UNGROUPED
         run = functools.partial(_in_runs, block) if is_a_row else _checkpointed(block.forward)
-        block.forward = run
+        _replace_forward(block, run)
 
 
 def _checkpointed(function: Any) -> Any:
