@@ -112,6 +112,8 @@ def test_a_tensor_that_was_replaced_between_two_parts_of_a_trace_stays_attribute
     at_another_address = (1, 512, 512), None, (2, 512, 1024), (1, 512, 1536)
     assert peak_across_a_gap(*with_less_slack) == {"op": 1024}
     assert peak_across_a_gap(*at_another_address) == {"op": 1536}
+    taken_for_a_larger = (1, 1024, 1024), None, (2, 256, 1280), (9, -512, 768), (3, 1024, 1792)
+    assert peak_across_a_gap(*taken_for_a_larger) == {"op": 1792}
 
 
 def test_the_parts_add_up_to_the_peak_though_a_moved_tensor_was_taken_for_a_smaller_one():

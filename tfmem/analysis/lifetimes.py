@@ -104,7 +104,7 @@ class Lifetimes:
         weight. A variable lasts, so it is ended only if nothing else is as good a match.
         """
         event = self._events[index]
-        if sum(chunk.event.bytes for chunk in self._live.values()) <= event.live:
+        if (excess := self._excess_at(index)) <= 0:
             return
 
         def unlikeness(address: int) -> tuple[bool, int, bool, int]:
@@ -113,7 +113,7 @@ class Lifetimes:
             return lasts and gap > 0, gap, lasts, -chunk.first
 
         if earlier := [key for key, each in self._live.items() if each.first < self._resumed]:
-            self._end(self._live.pop(min(earlier, key=unlikeness)), index, -1)
+            self._end_up_to(excess, min(earlier, key=unlikeness), index)
 
     def _end_excess(self, index: int) -> None:
         """Ends chunks, newest first and variables last, until no more is live than was counted.
@@ -126,17 +126,25 @@ class Lifetimes:
             chunk, slack = pair[1], pair[1].event.bytes - pair[1].event.requested
             return chunk.first >= self._resumed, bool(chunk.variable), slack < excess, -chunk.first
 
-        excess = sum(chunk.event.bytes for chunk in self._live.values()) - self._events[index].live
+        excess = self._excess_at(index)
         for address, chunk in sorted(self._live.items(), key=turn):
             if excess > 0 and chunk.first < index:
-                left, excess = chunk.event.bytes - excess, excess - chunk.event.bytes
-                if left > 0 and not chunk.variable:
-                    smaller = chunk.event._replace(
-                        bytes=left, requested=min(left, chunk.event.requested)
-                    )
-                    self.chunks.append(replace(chunk, event=smaller, first=index))
-                    self._live[next(self._no_address)] = self.chunks[-1]
-                self._end(self._live.pop(address), index, -1)
+                self._end_up_to(excess, address, index)
+                excess -= chunk.event.bytes
+
+    def _excess_at(self, index: int) -> int:
+        return sum(chunk.event.bytes for chunk in self._live.values()) - self._events[index].live
+
+    def _end_up_to(self, excess: int, address: int, index: int) -> None:
+        """Ends a chunk, and keeps as another whatever it had beyond the excess."""
+        chunk = self._live.pop(address)
+        if (left := chunk.event.bytes - excess) > 0:
+            smaller = chunk.event._replace(bytes=left, requested=min(left, chunk.event.requested))
+            placed = Placed("temporaries", "") if chunk.variable else chunk.placed
+            rest = replace(chunk, event=smaller, first=index, placed=placed, variable=None)
+            self.chunks.append(rest)
+            self._live[next(self._no_address)] = rest
+        self._end(chunk, index, -1)
 
     def _place(self, op: str, phase: str) -> Placed:
         if (phase, op) not in self._placed:
