@@ -89,6 +89,17 @@ def test_a_smaller_batch_is_offered_only_where_it_could_fit(
     assert ("largest batch" in text) == offers_a_batch
 
 
+@pytest.mark.parametrize(("live", "is_blamed"), [(9 * MIB, False), (320 * MIB, True)])
+def test_an_earlier_peak_is_not_blamed_for_a_request_that_failed_later(tmp_path, live, is_blamed):
+    """As on a physical card, where no second run finds what it needs."""
+    failure = Failure(phase="training", message="", requested_bytes=78 * GIB, in_use_bytes=live)
+    kernel = tensor("weights", 326, "dense/kernel", shape=(667_648, 128), dtype="float32")
+    capture = made_up(kernel, outcome="out_of_memory", failure=failure)
+    [finding] = (each for each in findings.find(capture) if each.id == "huge_weight")
+    text = flowing(str(tfmem.load(saved(capture, tmp_path / "run"))))
+    assert (finding.text in text) == is_blamed
+
+
 def test_autotuning_that_is_lost_beside_the_context_is_not_raised():
     for trials, is_raised in ((64 * MIB, False), (GIB, True)):
         spread = PeakRange(low=MIB, high=trials, trials=trials, most_needed=MIB)

@@ -12,7 +12,7 @@ from tfmem.analysis import (
     torch_findings,
 )
 from tfmem.analysis.finding import Finding
-from tfmem.analysis.groups import telling_device
+from tfmem.analysis.groups import failed_apart_from_the_peak, telling_device
 from tfmem.analysis.verdict import uncomputed_values, unmeasured_children, verdict_of
 from tfmem.capture.records import Capture
 
@@ -87,7 +87,8 @@ _CAUSES = {
 def main_cause(capture: Capture, found: list[Finding]) -> Finding | None:
     """Of its findings, the one that would save most, if that is much."""
     least = telling_device(capture).peak_bytes / 5
-    return next((e for e in found if e.id in _CAUSES and e.weight >= least), None)
+    causes = (each for each in found if each.id in _CAUSES and each.weight >= least)
+    return None if failed_apart_from_the_peak(capture) else next(causes, None)
 
 
 def find(capture: Capture) -> list[Finding]:

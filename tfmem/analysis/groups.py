@@ -24,6 +24,14 @@ def telling_device(capture: Capture) -> Device:
     return max(needs or capture.devices, key=lambda device: device.peak_bytes)
 
 
+def failed_apart_from_the_peak(capture: Capture) -> bool:
+    """Whether it ran out at another moment than its known peak, which then explains nothing."""
+    failure, peak = capture.failure, telling_device(capture).peak_bytes
+    if not failure or failure.in_use_bytes is None or any(d.needed for d in capture.devices):
+        return False
+    return 2 * failure.in_use_bytes < peak < (failure.requested_bytes or 0)
+
+
 def telling_devices(capture: Capture) -> list[Device]:
     return [each.needed or each for each in capture.devices]
 

@@ -61,7 +61,12 @@ def _with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
     except TfmemError as error:
         launcher.progress.note(f"What it needs is unknown. {error}")
         return capture
-    if not whole or (not ran_out and fullest_device(whole).peak_bytes <= (device.limit_bytes or 0)):
+    if not whole:
+        launcher.progress.note(
+            "What it needs is unknown, as it also failed with a far larger pool."
+        )
+        return capture
+    if not ran_out and fullest_device(whole).peak_bytes <= (device.limit_bytes or 0):
         return capture
     needs = {
         each.label: replace(each, pool_bytes=None, process_bytes=None, limit_bytes=None)

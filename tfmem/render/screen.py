@@ -46,7 +46,8 @@ def screen_blocks(runs: Sequence[Run]) -> Iterator[Block]:
     if not shown:
         yield from _comes_from(capture, device)
     others = _worth_telling(found, cause)
-    if others and not cause and others[0].weight >= device.peak_bytes / 20:
+    lacks_a_cause = not (cause or groups.failed_apart_from_the_peak(capture))
+    if others and lacks_a_cause and others[0].weight >= device.peak_bytes / 20:
         top = others.pop(0)
         yield Block("text", top.text, tag=top.id)
     yield from next_step(capture, cause)
