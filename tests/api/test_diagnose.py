@@ -1,6 +1,7 @@
 """The main job, end to end."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -89,7 +90,11 @@ def test_not_fitting_is_a_result(diagnose):
     assert "ran out of memory trying to allocate" in log
 
 
-def test_the_python_entry_point_gives_what_the_command_does(tiny, tmp_path):
+def test_the_python_entry_point_gives_what_the_command_does(tiny, tmp_path, monkeypatch):
+    # Measuring afresh replaces the cache's entry, which other tests expect to be that of `tiny`.
+    for entry in Path(os.environ["TFMEM_CACHE_DIR"]).glob("*.zip"):
+        (tmp_path / entry.name).hardlink_to(entry)
+    monkeypatch.setenv("TFMEM_CACHE_DIR", str(tmp_path))
     overrides = TINY_ALBERT[1].partition("=")[2]
     report = tfmem.profile(
         "albert-base-v2", config_overrides=overrides, output_dir=tmp_path, cache=False
