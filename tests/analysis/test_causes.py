@@ -13,13 +13,14 @@ from tfmem.worker.script.padding import PaddingMeter
 # By the script's name for each: its finding, words of that, and the most of the peak that is left.
 CASES = {
     "run_functions_eagerly": ("eager_training", "run_functions_eagerly(False)", 0.5),
-    "whole_data_set": ("oversized_call", "600 samples", 0.1),
+    "whole_in_a_function": ("oversized_call", "One call at causes.py, line", 0.1),
     "padded_data_set": ("padding", "sequence_length=64", 0.1),
     "batch_jacobian": ("vectorised_jacobian", "experimental_use_pfor=False", 0.1),
     "flatten": ("huge_weight", "GlobalAveragePooling", 0.1),
     "embedding": ("dense_gradient", "all 400,000", 0.7),
     "built_again": ("second_model", "holds 192 MiB", 0.6),
     "histograms": ("callback_host_memory", "histogram_freq=0", 1),
+    "whole_data_set": ("oversized_call", "600 samples", 0.1),
     "run_eagerly": ("eager_training", "run_eagerly=False", 0.5),
     "no_function": ("eager_training", "@tf.function(jit_compile=True)", 0.5),
     "many_classes": ("huge_weight", "Dense(32, use_bias=False)", 0.1),

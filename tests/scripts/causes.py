@@ -44,11 +44,13 @@ elif cause == "no_function":
         model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
     (tf.function(step, jit_compile=True) if repaired else step)(tf.ones([64, 512, 8]))
-elif cause in ("whole_array", "whole_data_set"):
+elif cause in ("whole_array", "whole_data_set", "whole_in_a_function"):
     fit(model := wide(), 8)
     x, batch = np.ones((600, 512, 8), "float32"), 8 if repaired else 600
     if cause == "whole_data_set":
         model.evaluate(tf.data.Dataset.from_tensor_slices((x, x[:, 0, :1])).batch(batch), verbose=0)
+    elif cause == "whole_in_a_function":
+        tf.function(lambda inputs: model(inputs) + 1)(x[:batch])
     else:
         model.predict(x, batch, verbose=0) if repaired else model(x)
 elif cause in ("padded_array", "padded_data_set"):

@@ -21,6 +21,7 @@ _LIBRARIES = (
     *(f"{entry}/" for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))),
     *(f"{entry}/{name}/" for entry in sys.path for name in (*_FRAMEWORKS, *_BESIDE)),
 )
+_GENERATED = "__autograph_generated"  # in the name of AutoGraph's copy of a function
 _REFERENCES = 3  # to a frame's variables: its own, one in a name, and the count's
 # Code that only hands a tensor's value on.
 _TENSOR_PLUMBING = (
@@ -74,12 +75,17 @@ def is_tfmems_file(file: str) -> bool:
 
 @functools.cache
 def is_users_file(file: str) -> bool:
-    return is_users(file) and not is_tfmems_file(file) and "__autograph_generated" not in file
+    return is_users(file) and not is_tfmems_file(file) and _GENERATED not in file
+
+
+def _is_on_a_users_line(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return is_users(file, module_of(frame)) and _GENERATED not in file
 
 
 def users_frames() -> Iterator[FrameType]:
     """The frames of the user's own code that led here, innermost first."""
-    return (f for f in frames(sys._getframe()) if is_users(f.f_code.co_filename, module_of(f)))
+    return filter(_is_on_a_users_line, frames(sys._getframe()))
 
 
 @contextmanager
@@ -110,7 +116,7 @@ def caller_beyond_tensors(start: FrameType, users: bool = False) -> Caller:
     through = ""
     for frame in frames(start):
         file, module = frame.f_code.co_filename, module_of(frame)
-        if is_users(file, module) if users else not module.startswith(_TENSOR_PLUMBING):
+        if _is_on_a_users_line(frame) if users else not module.startswith(_TENSOR_PLUMBING):
             return Caller(file, frame.f_lineno, module, through)
         through = frame.f_code.co_name
     return Caller("TensorFlow", 0, "tensorflow", through)
