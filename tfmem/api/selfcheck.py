@@ -57,7 +57,8 @@ class Selfcheck:
         if not nvml.card_count():
             raise TfmemError(
                 "selfcheck compares a physical GPU with the simulated card, and "
-                f"{nvml.why_no_cards()}. Or check a figure with `tfmem diagnose --device=cpu`."
+                f"{nvml.why_no_cards()}. Run it on a machine with a card, or check a figure here "
+                "with `tfmem diagnose --device=cpu`."
             )
         for name in list(_SCRIPTS.get(backend) or _WORKLOADS)[: 1 if quick else None]:
             yield name, self._measure(name, backend, {"device": "gpu"})

@@ -163,7 +163,7 @@ class ScriptSubject:
             row.limited_by, row.reason = "tfmem", f"tfmem tries at most {MOST_BATCH:,}."
         elif row.max_batch == search.most:
             row.limited_by = "data"
-            row.reason = "That is all of its data, and memory is not the limit."
+            row.reason = "That is all of its data, so no larger batch was tried."
         elif search.fails in search.errors:
             row.limited_by, row.reason = "op", search.errors[search.fails].error
         elif not row.max_batch:
