@@ -32,7 +32,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", [*list(CASES)[:8], *slow(*list(CASES)[8:])])
+@pytest.mark.parametrize("case", [*list(CASES)[:9], *slow(*list(CASES)[9:])])
 def test_a_cause_is_named_with_its_line_and_its_fix_works(once, with_jax, case):
     (name, words, share), line = CASES[case], (SCRIPTS / "causes.py", case.split()[-1])
     env = with_jax | {"KERAS_BACKEND": "jax"} if case.startswith("jax ") else None
