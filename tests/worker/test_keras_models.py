@@ -53,6 +53,28 @@ def test_a_function_in_a_plan(tmp_path):
     assert row["max_tokens"] is None
 
 
+HUNGRY_ON_FIXED_SHAPES = """
+import keras
+import tensorflow as tf
+
+class Spread(keras.layers.Layer):
+    def call(self, x):
+        copies = 4096 if x.shape[0] is None else 8192
+        return tf.tile(x[:, None], [1, copies, 1])
+
+def build():
+    return keras.Sequential([Spread()]), (2048,)
+"""
+
+
+def test_under_xla_a_plans_answer_holds_with_fixed_shapes(tmp_path):
+    """A sample takes 32 MiB in the shared trace, and 64 MiB in the trace that `diagnose` makes."""
+    (tmp_path / "nets.py").write_text(HUNGRY_ON_FIXED_SHAPES)
+    flags = ("--model=nets:build", "--memory_limit=100", "--mode=infer", "--xla", "--json")
+    [row] = json_of(tfmem_command("plan", *flags, cwd=tmp_path))["plans"]
+    assert (row["max_batch"], row["verdict"]) == (1, "fits")
+
+
 @pytest.mark.parametrize(
     "layer",
     [

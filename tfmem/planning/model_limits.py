@@ -62,16 +62,20 @@ class Limits:
         row.fixed_bytes, row.per_sample_bytes = fit_line(search.needs, search.base) or (None, None)
         if not (wanted.rival or self._generates or is_sharded) and row.facts.takes_sequences:
             row.max_tokens = self._token_budget(search.fits * length, length)
-        greedy, fresh = search, functools.partial(fresh_trial, self._job, self._launcher)
-        if self._grows and largest:
+        greedy, examines = search, self._is_compiled and runner.kind == "simulated"
+        fresh = functools.cache(lambda batch: self._examine(batch, length, alone=is_sharded))
+        # The shared process traces with open axes, and XLA may make another program of fixed ones.
+        # Where the scratch of convolutions is in doubt, the sure batch answers for that.
+        is_checked = examines and largest and not (wanted.rival or search.tried[largest].scratch)
+        if largest and (self._grows or (is_checked and not fresh(largest).holds)):
             runner.stop()
-            search = self._search(lambda n: fresh(n, length), greedy.most, greedy.within)
+            search = self._search(fresh, greedy.most, greedy.within)
             search.tried = {n: each for n, each in greedy.tried.items() if not each.holds}
             search.errors = greedy.errors
             search.find(first=greedy.fits)
             row.max_tokens = row.max_tokens and min(row.max_tokens, search.fits * length)
-        elif self._is_compiled and runner.kind == "simulated":
-            search.examine = functools.partial(self._examine, length=length, alone=is_sharded)
+        elif examines:
+            search.examine = fresh
         cramped = replace(self._job, target=self._job.target.with_largest_context)
         search.with_largest_context = lambda n: fresh_trial(cramped, self._launcher, n, length)
         search.is_compiled, self._tokens = self._is_compiled, search.fits * length
