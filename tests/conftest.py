@@ -202,7 +202,9 @@ def browser():
 
 # What differs at the old end of the tested range, as BUILD.md lists it, by a part of a test's name.
 _UNDER_TENSORFLOW_2_19 = {
-    "two_cards": "it has NCCL built in",
+    "two_cards_each": "it has NCCL built in",
+    "each_of_two_cards": "it has NCCL built in",
+    "--gpus=2]": "it has NCCL built in",
     "too_new_for_tensorflow": "its compiler does not stop at the b200",
     "with_its_line[batch_norm_unfused]": "fewer of a step's tensors are traced to their layer",
     "with_its_line[pool_kept]": "Keras 3.12 keeps a fitted model's tensors after clear_session",
