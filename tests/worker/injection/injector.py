@@ -15,7 +15,8 @@ def failing(label, hook):
         reached.add(label)
         if label != chosen:
             return hook(call)
-        if when == "after":
+        # long_work is a thread that lasts until the run has ended, so it can only fail before.
+        if when == "after" and not label.startswith("long_work/"):
             hook(call)
         raise RuntimeError(f"injected in {label}")
     return hook_or_fail
