@@ -142,12 +142,29 @@ def requested_peak(run):
     return device["peak_bytes"] - device["slack_bytes"]
 
 
-def large_requests(result, op=None):
-    """What a run's ops asked for, in whole MiB, as a sparse gradient's size follows its ids."""
+def _events_of(result):
     events = read_trace(*find_traces(Path(result["profile_dir"]))).events
     [own] = (
         each for name, each in events.items() if name in ("GPU_0_bfc", "bfc_cpu_allocator_for_gpu")
     )
+    return own
+
+
+def most_requested(result):
+    """At any moment. Slack can put the allocator's own peak at a moment when less is asked for."""
+    live, total, most = {}, 0, 0
+    for each in _events_of(result):
+        total -= live.pop(each.address, 0)
+        if each.allocates:
+            live[each.address] = each.requested
+            total += each.requested
+            most = max(most, total)
+    return most
+
+
+def large_requests(result, op=None):
+    """What a run's ops asked for, in whole MiB, as a sparse gradient's size follows its ids."""
+    own = _events_of(result)
     asked = (each for each in own if each.op and op in (None, each.op) and not each.scratch)
     return {each.requested // MIB for each in asked} - {0}
 

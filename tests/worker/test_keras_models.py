@@ -4,7 +4,7 @@ import json
 import zipfile
 
 import pytest
-from support import assert_refused, json_of, requested_peak, slow, tfmem_command
+from support import assert_refused, json_of, most_requested, slow, tfmem_command
 
 SOURCE = """
 import tf_keras
@@ -158,4 +158,4 @@ def test_an_application_by_name(diagnose):
 def test_an_application_asks_for_what_it_does_on_the_cpu(diagnose, name):
     flags = (f"--model={name}", "--input_shape=64,64,3", "--batch_size=16", "--noxla")
     card, real = (diagnose(*flags, f"--device={device}") for device in ("simulated", "cpu"))
-    assert requested_peak(card) == pytest.approx(requested_peak(real), rel=0.05)
+    assert most_requested(card) == pytest.approx(most_requested(real), rel=0.05)
