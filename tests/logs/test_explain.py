@@ -239,6 +239,14 @@ def test_what_only_looks_like_memory_is_named(log, named):
 FIT = '  File "/my work/a.py", line 7, in <module>\n    model.fit(x, y, batch_size={})\n'
 
 
+@pytest.mark.parametrize("op", ["GatherV2", "_EagerConst"])
+@pytest.mark.parametrize("shape", ["[54000,128,128,3]", "[54000,16384]"])
+@pytest.mark.parametrize(("stated", "advised"), [(None, 32), (8, 8), (54000, 32)])
+def test_an_array_that_did_not_fit_is_never_advised_as_one_batch(op, shape, stated, advised):
+    log = (FIT.format(stated) if stated else "") + TENSOR.format(shape) + f"[Op:{op}]"
+    assert f".batch({advised})" in str(explained(log)["advice"])
+
+
 @pytest.mark.parametrize(
     ("log", "first"),
     [

@@ -36,6 +36,7 @@ class FailedProgram(NamedTuple):
     dtype: str | None = None
     tensor: Guess = Guess("unknown")
     batch_size: int | None = None
+    stated_batch: int | None = None  # in the log's code, unless it is all of the failing tensor
     excess: float | None = None  # how many times the room the step takes at the least
     state_too_large: bool = False  # the weights and the optimizer's state, with no batch at all
     marks: frozenset[str] = frozenset()
@@ -58,6 +59,7 @@ def failed_program_of(scan: Scan, incident: Incident, limit: int | None) -> Fail
         pools = (incident.request or 0) / limit if limit else 0
         tensor = guess_from_shape(incident["shape"], op, among, context.batch_size, pools)
     batch_size = tensor.batch or context.batch_size
+    rows = incident["shape"][0] if incident["shape"] else None
     shown = {
         HALF_TENSOR: incident["dtype"] in ("float16", "bfloat16"),
         BATCH_OF_ONE: batch_size == 1,
@@ -74,6 +76,7 @@ def failed_program_of(scan: Scan, incident: Incident, limit: int | None) -> Fail
         dtype=incident["dtype"],
         tensor=tensor,
         batch_size=batch_size,
+        stated_batch=None if context.batch_size == rows else context.batch_size,
         excess=_excess(incident, limit),
         state_too_large=mostly_state
         or bool(shrunk and (shrunk["negative"] or shrunk["arguments"])),

@@ -338,7 +338,7 @@ FACTS = _table(
         "node",
         r"(?:\[\[(?:\{\{)?[Nn]ode:? |Node: '|Detected at node '?)(?P<node>[\w./-]{1,400})[ '}]",
     ),
-    ("node", "[op:", r"\[Op:(?P<node>[A-Z]\w{1,80})\]"),
+    ("node", "[op:", r"\[Op:(?P<node>_?[A-Z]\w{1,80})\]"),
     (
         "frame",
         'file "',

@@ -47,7 +47,7 @@ def _steps(seen: FailedProgram) -> Iterator[str | Step]:
 
 def steps_for_copy(seen: FailedProgram) -> Iterator[str]:
     call = seen.stage if seen.stage in ("predict", "evaluate") else "fit"
-    arrays = "x" if call == "predict" else "(x, y)"
+    arrays, batch = "x" if call == "predict" else "(x, y)", seen.stated_batch or 32
     if "split" in seen.marks or seen.op == "GatherV2":
         yield (
             "If fit has validation_split, an old Keras makes that split on the card. Split the "
@@ -57,7 +57,7 @@ def steps_for_copy(seen: FailedProgram) -> Iterator[str]:
     yield (
         "Make the data set on the host, so that only a batch at a time goes to the card: "
         '`with tf.device("CPU:0"):\n'
-        f"    data = tf.data.Dataset.from_tensor_slices({arrays}).batch({seen.batch_size or 32})\n"
+        f"    data = tf.data.Dataset.from_tensor_slices({arrays}).batch({batch})\n"
         f"model.{call}(data)`"
     )
     if seen.dtype in ("float64", None):
