@@ -247,6 +247,11 @@ def test_an_array_that_did_not_fit_is_never_advised_as_one_batch(op, shape, stat
     assert f".batch({advised})" in str(explained(log)["advice"])
 
 
+def test_a_whole_data_set_is_not_met_with_a_larger_batch_than_the_logs():
+    log = FIT.format(8) + TENSOR.format("[54001,128,128,3]") + "[Op:Cast]"
+    assert "batch_size=8)" in explained(log)["advice"][0]
+
+
 @pytest.mark.parametrize(
     ("log", "first"),
     [

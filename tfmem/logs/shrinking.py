@@ -173,7 +173,7 @@ def _smaller_batch(seen: FailedProgram) -> str:
     by = _divisor(seen)
     size = str(max(seen.batch_size // by, 1)) if seen.batch_size else f"batch_size // {by}"
     if seen.tensor.kind == "data_set":
-        size = "32"
+        size = str(min(seen.stated_batch or 32, 32))
     calls = {
         "fit": f"model.fit(x, y, batch_size={size})",
         "validation": f"model.fit(x, y, validation_data=held_out, validation_batch_size={size})",
