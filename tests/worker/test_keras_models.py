@@ -67,10 +67,11 @@ def build():
 """
 
 
-def test_under_xla_a_plans_answer_holds_with_fixed_shapes(tmp_path):
+@pytest.mark.parametrize("xla", ["--xla", "--noxla"])
+def test_a_plans_answer_holds_with_fixed_shapes(tmp_path, xla):
     """A sample takes 32 MiB in the shared trace, and 64 MiB in the trace that `diagnose` makes."""
     (tmp_path / "nets.py").write_text(HUNGRY_ON_FIXED_SHAPES)
-    flags = ("--model=nets:build", "--memory_limit=100", "--mode=infer", "--xla", "--json")
+    flags = ("--model=nets:build", "--memory_limit=100", "--mode=infer", xla, "--json")
     [row] = json_of(tfmem_command("plan", *flags, cwd=tmp_path))["plans"]
     assert (row["max_batch"], row["verdict"]) == (1, "fits")
 

@@ -64,9 +64,11 @@ class Limits:
             row.max_tokens = self._token_budget(search.fits * length, length)
         greedy, examines = search, self._is_compiled and runner.kind == "simulated"
         fresh = functools.cache(lambda batch: self._examine(batch, length, alone=is_sharded))
-        # The shared process traces with open axes, and XLA may make another program of fixed ones.
-        # Where the scratch of convolutions is in doubt, the sure batch answers for that.
-        is_checked = examines and largest and not (wanted.rival or search.tried[largest].scratch)
+        # The shared process traces with open axes. XLA, or the user's code, may make another
+        # program of fixed ones. Where the scratch of convolutions is in doubt, the sure batch
+        # answers for that.
+        may_differ = examines or (self._job.source.runs_users_code and runner.kind == "simulated")
+        is_checked = may_differ and largest and not (wanted.rival or search.tried[largest].scratch)
         if largest and (self._grows or (is_checked and not fresh(largest).holds)):
             runner.stop()
             search = self._search(fresh, greedy.most, greedy.within)
