@@ -247,9 +247,21 @@ def test_an_array_that_did_not_fit_is_never_advised_as_one_batch(op, shape, stat
     assert f".batch({advised})" in str(explained(log)["advice"])
 
 
-def test_a_whole_data_set_is_not_met_with_a_larger_batch_than_the_logs():
-    log = FIT.format(8) + TENSOR.format("[54001,128,128,3]") + "[Op:Cast]"
-    assert "batch_size=8)" in explained(log)["advice"][0]
+@pytest.mark.parametrize(("stated", "advised"), [(54000, 32), (16, 8)])
+def test_one_batch_that_could_not_be_copied_is_made_smaller(stated, advised):
+    log = FIT.format(stated) + TENSOR.format(f"[{stated},{2**26 // stated},8,3]")
+    found = explained(log + "[Op:_EagerConst]")
+    assert "one very large batch" in found["summary"]
+    assert "will not help" not in str(found)
+    assert f".batch({advised})" in found["advice"][0]
+
+
+@pytest.mark.parametrize("stated", [1, 8, 64])
+def test_a_whole_data_set_beside_a_stated_batch_is_kept_on_the_host(stated):
+    log = FIT.format(stated) + TENSOR.format("[54001,128,128,3]") + "[Op:Cast]"
+    advice = explained(log)["advice"]
+    assert f".batch({stated})" in advice[0]
+    assert "smaller batch" not in str(advice)
 
 
 @pytest.mark.parametrize(

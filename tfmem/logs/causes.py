@@ -90,7 +90,7 @@ def judge(scan: Scan, incident: Incident | None) -> Verdict:
         )
     if incident["space"] or (incident["free"] is not None and "xla" in kinds):
         return _judge_tpu(incident)
-    return _judge_pool(incident, card, scan.before(incident, "shrunk") if "xla" in kinds else None)
+    return _judge_pool(scan, incident, card)
 
 
 def lookalike(scan: Scan, incident: Incident | None) -> str | None:
@@ -273,8 +273,9 @@ def _size_of_card(name: str) -> int | None:
     return CATALOGUE[known].total_bytes if known else None
 
 
-def _judge_pool(incident: Incident, card: Card, shrunk: Incident | None) -> Verdict:
+def _judge_pool(scan: Scan, incident: Incident, card: Card) -> Verdict:
     request, in_use = incident.request, incident["in_use"]
+    shrunk = scan.before(incident, "shrunk") if "xla" in incident.kinds else None
     stated = incident["limit"] or incident["total"]
     limit = stated or card.sizes.get("pool")
     lines = (card.lines["pool"],) if limit and not stated else ()
@@ -283,9 +284,11 @@ def _judge_pool(incident: Incident, card: Card, shrunk: Incident | None) -> Verd
     is_copy |= splits_a_data_set(incident["shape"], incident["op"])
     if is_copy and not (request and limit and request < min(limit / 20, 256 * MIB)):
         what = f"An array of {asked}" if request else "An array"
-        text = (
-            f"{what} did not fit as it was copied to the card. Usually that is a whole data "
-            "set, which Keras and tf.data turn into one tensor, so a smaller batch will not help."
+        text = f"{what} did not fit as it was copied to the card. " + (
+            "It has as many rows as the log's batch size, so it looks like one very large batch."
+            if incident["shape"] and incident["shape"][0] == scan.context.batch_size
+            else "Usually that is a whole data set, which Keras and tf.data turn into one tensor, "
+            "so a smaller batch will not help."
         )
         return Verdict("input_copied_to_device", text, lines)
     if request and request > (limit or _BEYOND_ANY_CARD):

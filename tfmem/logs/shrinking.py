@@ -46,23 +46,28 @@ def _steps(seen: FailedProgram) -> Iterator[str | Step]:
 
 
 def steps_for_copy(seen: FailedProgram) -> Iterator[str]:
-    call = seen.stage if seen.stage in ("predict", "evaluate") else "fit"
-    arrays, batch = "x" if call == "predict" else "(x, y)", seen.stated_batch or 32
     if "split" in seen.marks or seen.op == "GatherV2":
         yield (
             "If fit has validation_split, an old Keras makes that split on the card. Split the "
             "arrays yourself: `n = len(x) * 4 // 5\n"
             "model.fit(x[:n], y[:n], validation_data=(x[n:], y[n:]))`"
         )
-    yield (
+    yield _batches_from_the_host(seen)
+    if seen.dtype in ("float64", None):
+        yield 'If the arrays are float64, halve them: `x = x.astype("float32")`'
+    yield "Between several fits, earlier copies stay on the card: `tfmem.isolate(train, fold)`"
+
+
+def _batches_from_the_host(seen: FailedProgram) -> str:
+    call = seen.stage if seen.stage in ("predict", "evaluate") else "fit"
+    arrays = "x" if call == "predict" else "(x, y)"
+    batch = seen.stated_batch or max(min((seen.batch_size or 64) // 2, 32), 1)
+    return (
         "Make the data set on the host, so that only a batch at a time goes to the card: "
         '`with tf.device("CPU:0"):\n'
         f"    data = tf.data.Dataset.from_tensor_slices({arrays}).batch({batch})\n"
         f"model.{call}(data)`"
     )
-    if seen.dtype in ("float64", None):
-        yield 'If the arrays are float64, halve them: `x = x.astype("float32")`'
-    yield "Between several fits, earlier copies stay on the card: `tfmem.isolate(train, fold)`"
 
 
 def _keras(seen: FailedProgram) -> str:
@@ -135,6 +140,8 @@ def _for_activations(seen: FailedProgram) -> Iterator[str | Step]:
         )
     if kind == "data_set" and not trains:
         yield "Feed the model in batches: `outputs = model.predict(x, batch_size=32)`"
+    elif kind == "data_set" and seen.stated_batch:  # the batch has no say in this tensor's size
+        yield _batches_from_the_host(seen)
     elif seen.batch_size != 1:
         yield _smaller_batch(seen)
     if length and kind == "feature_maps" and seen.batch_size == 1:
@@ -173,7 +180,7 @@ def _smaller_batch(seen: FailedProgram) -> str:
     by = _divisor(seen)
     size = str(max(seen.batch_size // by, 1)) if seen.batch_size else f"batch_size // {by}"
     if seen.tensor.kind == "data_set":
-        size = str(min(seen.stated_batch or 32, 32))
+        size = "32"
     calls = {
         "fit": f"model.fit(x, y, batch_size={size})",
         "validation": f"model.fit(x, y, validation_data=held_out, validation_batch_size={size})",
