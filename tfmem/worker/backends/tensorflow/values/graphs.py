@@ -21,6 +21,7 @@ from tfmem.worker.backends.tensorflow.values.provenance import (
     inner_graphs,
     position,
 )
+from tfmem.worker.backends.tensorflow.values.random_crops import move_to_corner
 from tfmem.worker.backends.tensorflow.values.shape_inputs import BRANCHES, COUNTING, LOOPS, STEERING
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.patches import patch
@@ -79,6 +80,7 @@ def _treat(graph: Any) -> None:
         if op.type == "Assert" or (op.type in BRANCHES and "AssertGuard" in op.name):
             _pass_unless_of_shapes(op)
             continue
+        move_to_corner(op)
         if op.type in STEERING and not _is_harmless_branch(op):
             wanted += [(op.inputs[i], f"{op.name} ({op.type})") for i in STEERING[op.type]]
         if op.type in COUNTING:
