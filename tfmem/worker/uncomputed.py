@@ -5,11 +5,21 @@ from collections import Counter
 from tfmem.worker.stack import Caller
 
 _MOST_KEPT, _ITERATIONS_BEFORE_FALSE = 200, 64
+MOST_FILLED = 2**22  # elements: a larger array, such as a weight, may as well read as zeros
 _PRINTING = ("__format__", "__str__", "__repr__")
 _questions = Counter[str]()  # how often each line of Python has branched on an uncomputed flag
 
 steering: dict[str, None] = {}  # one has decided a shape or a branch
 reads: dict[str, None] = {}  # Python has taken one, and what it does with it cannot be followed
+
+
+def stand_in(shape: tuple[int, ...]) -> float:
+    """What each element of an uncomputed tensor of floats reads as.
+
+    A scalar is not quite 0, so that a script can divide by a loss or take its logarithm. The rows
+    of an array add up to 1, so that it can sample from them.
+    """
+    return 1 / max(shape[-1], 1) if shape else 1e-12
 
 
 def note(where: str, record: dict[str, None] = steering) -> None:

@@ -48,6 +48,13 @@ def assign_from_host(call: Call) -> Any:
     return call()
 
 
+def _is_blank(value: Any) -> bool:
+    """Whether floats were never written. A scalar may hold an infinity that was there before."""
+    if not jax.dtypes.issubdtype(value.dtype, np.floating) or value.size > uncomputed.MOST_FILLED:
+        return False
+    return not value.any() or not (value.shape or np.isfinite(value))
+
+
 def read_in_python(counts: Counts, call: Call) -> Any:
     array, value = call.arguments[0], call()
     if id(array) in _real or all(each.platform == "cpu" for each in array.sharding.device_set):
@@ -60,6 +67,8 @@ def read_in_python(counts: Counts, call: Call) -> Any:
         caller = next(map(caller_beyond_tensors, above), caller)
     if caller.module == "jax._src.checkify":  # whose flags each say that a check has failed
         return np.zeros_like(value)
+    if not caller.module.startswith("jax.") and _is_blank(value):
+        value = np.full_like(value, uncomputed.stand_in(value.shape))
     if caller.module.startswith(_SIZING):
         uncomputed.note(f"{caller_beyond_tensors(sys._getframe(), users=True)} (a size)")
     elif not (is_framework(caller.module) or caller.module.startswith(("jax.", "orbax."))):

@@ -57,10 +57,10 @@ def _choice_of_best(caller: Caller, is_made_up: Callable[[Any], bool]) -> bool |
 
 def number(is_flag: bool, is_whole: bool, is_made_up: Callable[[Any], bool]) -> float:
     if not (caller := _caller()):
-        return False if is_flag else 0
+        return False if is_flag else 0 if is_whole else uncomputed.stand_in(())
     if not is_flag:
         uncomputed.note_read(caller, is_count=is_whole, is_flag=False)
-        return 1 if is_whole else 0.0
+        return 1 if is_whole else uncomputed.stand_in(())
     for module, answer in _HARMLESS.items():
         if caller.module.startswith(module):
             return answer

@@ -13,6 +13,7 @@ import torch
 
 from tfmem.simulator.environment import driver
 from tfmem.units import MIB
+from tfmem.worker import uncomputed
 from tfmem.worker.backends.torch import reads
 from tfmem.worker.backends.torch.schemas import Operator, tensors_in
 from tfmem.worker.backends.torch.shadows import Shadows, fills_its_storage, is_small
@@ -183,17 +184,30 @@ class Values:
             return call()
         reads.note_read()
         is_tally = self.shadows.kind_of(tensor) == "tally" and _is_whole(tensor)
-        return reads.counts(tuple(tensor.shape)) if is_tally else call()
+        return reads.counts(tuple(tensor.shape)) if is_tally else _read_floats(call)
 
     def _on_array(self, call: Call) -> Any:
-        if self._is_made_up(call.arguments[0]):
-            reads.note_read()
-        return call()
+        if not self._is_made_up(call.arguments[0]):
+            return call()
+        reads.note_read()
+        return _read_floats(call)
 
     def _is_made_up(self, tensor: Any) -> bool:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         is_ours = is_plain and (tensor.is_cuda or self.shadows.kind_of(tensor))
         return bool(is_ours and self.shadows.value_of(tensor) is None)
+
+
+def _read_floats(call: Call) -> Any:
+    """Reads an uncomputed tensor, which has to fail wherever the real one's reading would."""
+    tensor, found = call.arguments[0], call()
+    if not tensor.is_floating_point() or tensor.numel() > uncomputed.MOST_FILLED:
+        return found
+    shape = tuple(tensor.shape)
+    call.set(
+        0, "self", torch.full(shape, uncomputed.stand_in(shape), dtype=tensor.dtype, device="cpu")
+    )
+    return call()
 
 
 def _is_whole(tensor: Any) -> bool:

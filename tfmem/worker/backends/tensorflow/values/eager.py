@@ -59,6 +59,7 @@ def install(now_and_then: Callable[[], None] = lambda: None) -> None:
     after_each_op(after_op, "eager_value")
     patch("call_graph", _call_function)
     patch("read_tensor", _read_in_python)
+    patch("read_logs", _read_logs)
     patch("counting_op", _count_on_host)
     graphs.install(is_real)
 
@@ -266,12 +267,20 @@ def _count_on_host(call: Call) -> Any:
         return call()
 
 
+def _read_logs(call: Call) -> Any:
+    """Keras reads its metrics with `np.array`, which goes past `_read_in_python` and finds 0."""
+    return {
+        name: uncomputed.stand_in(()) if isinstance(value, float) and not value else value
+        for name, value in call().items()
+    }
+
+
 def _read_in_python(call: Call) -> Any:
     tensor, value = call.arguments[0], call()
     if is_real(tensor):
         return value
-    if tensor.dtype.is_floating and tensor.shape.rank and tensor._num_elements():
-        value = np.full_like(value, 1 / value.shape[-1])  # so that a script can sample from it
+    if tensor.dtype.is_floating:
+        value = np.full_like(value, uncomputed.stand_in(value.shape))[()]
     caller = caller_beyond_tensors(sys._getframe())
     is_flag = tensor.dtype == tf.bool and not tensor.shape.rank
     if is_framework(caller.module):

@@ -1,0 +1,83 @@
+"""What a script gets from the simulated card in place of the values that it never computes."""
+
+import pytest
+
+from tests.support import json_of
+
+USES_ITS_RESULTS = """
+import math
+import keras
+import numpy as np
+
+class Psnr(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs):
+        print("PSNR", 10 * math.log10(1 / logs["loss"]))
+
+x = np.ones((8, 512), "float32")
+model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(512, activation="softmax")])
+model.compile("sgd", "mse")
+model.fit(x, x, verbose=0, callbacks=[Psnr()])
+scores = model(x)
+loss = keras.ops.mean(scores)
+print("LOGS", math.log(float(loss)), math.log(model.evaluate(x, x, verbose=0)))
+print("DRAWN", np.random.choice(512, p=model.predict(x, verbose=0)[0]))
+if keras.backend.backend() != "tensorflow":
+    print(math.log(loss.item()), math.log(loss.tolist()), math.log(scores.tolist()[0][0]))
+if keras.backend.backend() == "jax":
+    import jax
+    print(math.log(jax.device_get(loss)), math.log(np.asarray(loss)))
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_a_script_can_divide_by_a_result_take_its_log_and_sample_from_it(
+    run_source, request, backend
+):
+    variables = {} if backend == "tensorflow" else request.getfixturevalue(f"with_{backend}")
+    finished = run_source(USES_ITS_RESULTS, env=variables | {"KERAS_BACKEND": backend})
+    assert json_of(finished)["runs"][0]["verdict"] == "fits"
+    assert all(word in finished.stderr for word in ("PSNR", "LOGS", "DRAWN"))
+
+
+CROPS = """
+import keras, tf_keras
+import tensorflow as tf
+
+seeds, generator = keras.random.SeedGenerator(1), tf.random.Generator.from_seed(1)
+images = tf.Variable(tf.ones([4, 96, 96, 3]))
+
+def by_index(x):
+    start = keras.random.randint((), 1, 32, seed=seeds)
+    end = generator.uniform((), 65, 96, tf.int32)
+    return x[:, start : 64 + start, end - 64 : end]
+
+def by_seed(x):
+    return tf.image.stateless_random_crop(x, [4, 64, 64, 3], generator.make_seeds(1)[:, 0])
+
+def check(crop, with_gradient=False):
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            window = crop(images)
+        return window, tape.gradient(window, images) if with_gradient else None
+    assert step()[0].shape == step()[0].shape == (4, 64, 64, 3)
+
+new, old = keras.layers.RandomCrop(64, 64), tf_keras.layers.RandomCrop(64, 64)
+check(lambda x: new(x, training=True), with_gradient=True)
+check(lambda x: old(x, training=True))
+check(by_index, with_gradient=True)
+check(by_seed)
+
+@tf.function
+def of_any_width():
+    start = keras.random.randint((), 1, 32, seed=seeds)
+    return tf.strided_slice(images, [0, start], [4, 2 * start], name="any_width")
+
+of_any_width(), of_any_width()
+"""
+
+
+def test_a_random_crop_is_flagged_only_if_its_size_is_drawn_too(run_source):
+    [result] = json_of(run_source(CROPS))["runs"]
+    [reason] = result["verdict_reasons"]
+    assert "at any_width (StridedSlice) depends" in reason["text"]
