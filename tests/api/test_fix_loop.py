@@ -50,6 +50,12 @@ def test_without_xla_the_need_is_the_peak_on_a_large_card(once):
     assert "convolution" in whole["blocks"]
 
 
+def test_a_step_that_was_never_reached_is_still_said_to_be_compiled(once):
+    line = ("--memory_limit=100MiB", SCRIPTS / "causes.py", "flatten")  # less than Adam needs
+    [result] = once("run", *line, status=3)["runs"]
+    assert (result["script"]["steps"], result["compiled"]) == (0, "the whole step")
+
+
 def test_checkpointing_finds_a_functional_models_blocks(once):
     plain, recomputed = (
         once("run", "--card=64GiB@7.5", *flags, BLOCKS, "tf_keras", "noxla")["runs"][0]

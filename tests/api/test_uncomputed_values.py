@@ -1,8 +1,7 @@
 """What a script gets from the simulated card in place of the values that it never computes."""
 
 import pytest
-
-from tests.support import json_of
+from support import json_of
 
 USES_ITS_RESULTS = """
 import math

@@ -82,4 +82,7 @@ def _with_needed(capture: Capture, job: Job, launcher: Launcher) -> Capture:
         devices=[replace(each, needed=needs.get(each.label)) for each in capture.devices],
         sources=capture.sources | whole.sources,
         model=whole.model,
+        # The first run may have ended before anything was compiled.
+        compiled=whole.compiled or capture.compiled,
+        step_compiled=whole.step_compiled or capture.step_compiled,
     )
