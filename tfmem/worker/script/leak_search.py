@@ -8,16 +8,23 @@ from typing import Any
 from tfmem.units import MIB
 from tfmem.worker.stack import users_frames, variables_of
 
-_LARGE_BUFFER = MIB // 16
+_LARGE_BUFFER, _LEAST_SHARE = MIB // 16, 0.01
 
 
-def what_is_piling_up(where: str, steps: int) -> str | None:
+def what_is_piling_up(where: str, steps: int, grown: int = 0) -> str | None:
+    """`grown` is how many bytes the host's memory has gained, which arrays have to account for."""
     sizes: dict[str, dict[int, int]] = defaultdict(dict)  # by kind, then by identity
     for holder in gc.get_objects():
         for each in _within(holder):
             if described := _describe(each, where):
                 sizes[described[0]][id(each)] = described[1]
-    many = {kind: found for kind, found in sizes.items() if len(found) >= steps // 2}
+    many = {
+        kind: found
+        for kind, found in sizes.items()
+        if len(found) >= steps // 2
+        # A small tensor may hold a large buffer or a graph.
+        and (kind.endswith("tensors") or sum(found.values()) >= _LEAST_SHARE * grown)
+    }
     if not many:
         return None
     kind = max(many, key=lambda kind: sum(many[kind].values()))
@@ -45,7 +52,8 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
             size = value._num_elements() * value.dtype.size
             return f"{value.dtype.name}{list(value.shape)} tensors", size
     elif where == "host" and kind.__name__ == "ndarray":
-        return f"{value.dtype}{list(value.shape)} arrays", value.nbytes
+        size = getattr(value.base, "nbytes", value.nbytes)  # a view keeps the whole alive
+        return f"{value.dtype}{list(value.shape)} arrays", size
     elif where == "host" and kind in (bytes, bytearray, str) and len(value) >= _LARGE_BUFFER:
         return f"large {kind.__name__} objects", len(value)
     return None

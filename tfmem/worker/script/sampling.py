@@ -104,7 +104,8 @@ class Sampler:
             for leak in self._growth():
                 if leak.where not in self._culprits:
                     steps = step - self._first_step
-                    self._culprits[leak.where] = what_is_piling_up(leak.where, steps)
+                    grown = steps * leak.bytes_per_step if leak.where == "host" else 0
+                    self._culprits[leak.where] = what_is_piling_up(leak.where, steps, grown)
 
     def finish(self, facts: ScriptFacts) -> None:
         self._file.close()
