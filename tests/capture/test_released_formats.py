@@ -12,6 +12,7 @@ from tfmem.analysis.assembly import capture_of_run
 from tfmem.capture.layout import CAPTURE_FILE, NOTES_FILE
 from tfmem.capture.store import read_capture
 from tfmem.job.protocol import Notes
+from tfmem.worker.keras.config_facts import facts_of_config
 
 CAPTURES = ROOT / "tests/captures"
 
@@ -54,3 +55,14 @@ def test_the_workers_notes_give_the_capture_again(tiny, tmp_path):
     notes = msgspec.json.decode((folder / NOTES_FILE).read_bytes(), type=Notes)
     assert any(phase.ops for phase in notes.measured.phases)
     assert capture_of_run(notes, folder).devices == read_capture(folder / CAPTURE_FILE).devices
+
+
+def test_a_model_with_no_limit_on_its_positions(tmp_path):
+    """XLNet's config gives -1 for them, which a release copied into its captures."""
+    from transformers import XLNetConfig
+
+    assert facts_of_config(XLNetConfig()).positions is None
+    stored = json.loads(min(CAPTURES.glob("*.json")).read_text())
+    stored["model"]["positions"] = XLNetConfig().max_position_embeddings
+    (tmp_path / CAPTURE_FILE).write_text(json.dumps(stored))
+    assert read_capture(tmp_path / CAPTURE_FILE).title == stored["title"]

@@ -6,7 +6,8 @@ from typing import Any
 from tfmem.capture.records import Capture, Device, Timeline
 
 _LARGEST_NUMBER = 2**63
-_SIGNED = {"exit_status", "shape", "input_shape", "host_bytes_a_compilation"}
+# An earlier release recorded XLNet's positions as -1.
+_SIGNED = {"exit_status", "shape", "input_shape", "host_bytes_a_compilation", "positions"}
 _FREE_FORM = {"config_overrides"}
 
 

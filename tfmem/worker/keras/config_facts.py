@@ -8,7 +8,7 @@ from tfmem.capture.records import ModelFacts
 def facts_of_config(config: Any, takes_sequences: bool = True) -> ModelFacts:
     def size(name: str) -> int | None:
         value = getattr(config, name, None)
-        return value if isinstance(value, int) else None
+        return value if isinstance(value, int) and value > 0 else None  # XLNet's -1 is no limit
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     return ModelFacts(
