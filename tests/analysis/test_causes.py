@@ -21,6 +21,7 @@ CASES = {
     "built_again": ("second_model", "holds 192 MiB", 0.6),
     "histograms": ("callback_host_memory", "histogram_freq=0", 1),
     "whole_data_set": ("oversized_call", "600 samples", 0.1),
+    "jax random_layer": ("eager_training", "`RandomRotation`", 0.8),
     "run_eagerly": ("eager_training", "run_eagerly=False", 0.5),
     "no_function": ("eager_training", "@tf.function(jit_compile=True)", 0.5),
     "many_classes": ("huge_weight", "Dense(32, use_bias=False)", 0.1),
@@ -32,7 +33,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", [*list(CASES)[:9], *slow(*list(CASES)[9:])])
+@pytest.mark.parametrize("case", [*list(CASES)[:10], *slow(*list(CASES)[10:])])
 def test_a_cause_is_named_with_its_line_and_its_fix_works(once, with_jax, case):
     (name, words, share), line = CASES[case], (SCRIPTS / "causes.py", case.split()[-1])
     env = with_jax | {"KERAS_BACKEND": "jax"} if case.startswith("jax ") else None
@@ -44,6 +45,14 @@ def test_a_cause_is_named_with_its_line_and_its_fix_works(once, with_jax, case):
     assert after["verdict"] == "fits"
     assert name not in finding_ids(after)
     assert after["devices"][0]["peak_bytes"] <= share * before["devices"][0]["peak_bytes"]
+
+
+def test_a_step_that_jax_runs_op_by_op_says_so_and_has_activations(once, with_jax):
+    line, env = (SCRIPTS / "causes.py", "random_layer"), with_jax | {"KERAS_BACKEND": "jax"}
+    [before], [after] = (once("run", *line, *more, env=env)["runs"] for more in ([], ["repaired"]))
+    assert (before["compiled"], after["compiled"]) == ("each op on its own", "the whole step")
+    [device] = before["devices"]
+    assert device["peak"]["activations"] > 0.8 * device["peak_bytes"]
 
 
 def padding_of(*batch):

@@ -35,6 +35,9 @@ if cause in ("run_eagerly", "run_functions_eagerly", "disable_jit"):
     if cause == "disable_jit":
         jax.config.update("jax_disable_jit", not repaired)
     fit(wide(run_eagerly=cause == "run_eagerly" and not repaired), 64)
+elif cause == "random_layer":
+    parts = layers.Dense(1024, "gelu"), layers.GlobalAveragePooling2D(), layers.Dense(1)
+    fit(net([32, 16, 3], *([] if repaired else [layers.RandomTranslation(0.1, 0.1)]), *parts), 64)
 elif cause == "no_function":
     model = wide()
 

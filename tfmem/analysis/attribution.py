@@ -39,6 +39,7 @@ class Context:
     only_update_compiled: bool = False
     label: str = "GPU:0"
     on_jax: bool = False  # whose events name no op
+    op_by_op: bool = False  # whether Keras's training step was left uncompiled
     origins: Origins = field(default_factory=Origins)
     kinds: Mapping[str, Callable[[tuple[int, ...]], bool]] = field(default_factory=dict)  # by shape
 
@@ -98,7 +99,7 @@ class _Describer:
     def __init__(self, trace: Trace, context: Context) -> None:
         self._programs, self._on_jax = trace.programs, context.on_jax
         self._heap, self._users_files = self._programs.heap, context.origins.sources
-        self._only_update_compiled = context.only_update_compiled
+        self._only_update_compiled, self._op_by_op = context.only_update_compiled, context.op_by_op
         self._blocks = BlockFinder({**context.layer_classes, **context.origins.keras_3_classes})
         self._sites = context.origins.sites
         variables = [
@@ -162,6 +163,8 @@ class _Describer:
             return msgspec.structs.replace(whole, category="unattributed", **sizes)
         is_argument = self._programs.takes(event.requested)
         in_a_step = chunk.phase in ("training", "inference", "inputs")
+        if is_argument and in_a_step and self._op_by_op:  # where each op is a program
+            return _remainder("activations", "(the result of an op)", event.bytes, event.requested)
         if is_argument and (in_a_step or not inside):
             name = f"(an argument of a {'step' if in_a_step else 'program'})"
             return _remainder("inputs", name, event.bytes, event.requested)

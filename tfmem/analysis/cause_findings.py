@@ -29,6 +29,11 @@ _EAGER = {
         "JAX's `disable_jit`",
         'Turn that off: `jax.config.update("jax_disable_jit", False)`.',
     ),
+    "no_jit": (
+        "`jit_compile` off",
+        "Keras turns it off for a model with a layer such as `RandomRotation` or `RandomZoom`: "
+        "move those to the data set's `map`, and compile with `jit_compile=True`.",
+    ),
     "no_function": (
         "no `tf.function`",
         "Put the step in a function, under `@tf.function(jit_compile=True)`.",
@@ -63,9 +68,7 @@ def _have_an_axis_of(length: int, tensors: list[Tensor]) -> bool:
 
 
 def eager_training(capture: Capture) -> Iterator[Finding]:
-    # Without a compiled step, JAX's trace does not tell a step's inputs from its results.
-    held = following_the_batch(capture) if capture.backend == "jax" else _working(capture)
-    device, size = groups.telling_device(capture), groups.total(held)
+    device, size = groups.telling_device(capture), groups.total(_working(capture))
     for phase in _phases(capture)[:1]:
         if phase.eager_by and _matters(size / 2, device) and not any(vectorised_jacobian(capture)):
             switch, fix = _EAGER[phase.eager_by]

@@ -73,7 +73,9 @@ class BigInput(Struct, frozen=True):
 
 
 PhaseKind = Literal["fit", "validation", "evaluate", "predict", "training", "inference", "other"]
-EagerSwitch = Literal["run_eagerly", "run_functions_eagerly", "disable_jit", "no_function"]
+EagerSwitch = Literal[
+    "run_eagerly", "run_functions_eagerly", "disable_jit", "no_function", "no_jit"
+]
 
 
 class ScriptPhase(Struct, kw_only=True):
@@ -289,6 +291,12 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     def telling_phases(self) -> list[ScriptPhase]:
         """After an OOM, those that it would have had."""
         return self.needed_phases or self.phases
+
+    @property
+    def fits_eagerly(self) -> bool:
+        """Whether it calls `fit`, and never with a compiled step."""
+        fits = [each for each in self.phases if each.kind == "fit"]
+        return bool(fits) and all(each.eager_by for each in fits)
 
     @property
     def complete(self) -> bool:

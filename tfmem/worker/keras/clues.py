@@ -68,6 +68,8 @@ class KerasClues:
             phase.eager_by = "disable_jit"
         elif model.run_eagerly and not hasattr(model, "zero_grad"):  # as on PyTorch it always is
             phase.eager_by = "run_eagerly"
+        elif hasattr(model, "jax_state_sync") and not getattr(model, "jit_compile", True):
+            phase.eager_by = "no_jit"  # as JAX has no graph to fall back on
 
     def _after_call(self, phase: ScriptPhase, model: Any, given: dict[str, Any]) -> None:
         self._copies.used(model, has_ended=phase.kind == "fit" or phase.steps <= 1)

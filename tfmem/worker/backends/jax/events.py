@@ -68,7 +68,9 @@ class ScriptWatcher:
         facts = self._events.facts
         facts.traces = self._finder.retraced
         facts.tensorflow_has_card = facts.tensorflow_is_greedy or tensorflow_has_card()
-        return Compilation("the whole step", step=True)
+        # Either way, it is XLA that orders the ops and times their algorithms.
+        words = "each op on its own" if facts.fits_eagerly else "the whole step"
+        return Compilation(words, step=True)
 
     def _on_compile(self, call: Call) -> Any:
         try:
