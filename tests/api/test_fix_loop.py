@@ -19,6 +19,7 @@ from support import (
 )
 
 import tfmem
+from tfmem.simulator.engines import find_cudnn
 from tfmem.units import GIB, MIB
 
 BLOCKS = SCRIPTS / "blocks.py"
@@ -145,16 +146,16 @@ def test_the_printed_lines_give_the_promised_batch(once, tmp_path, remedy):
 
 def test_the_cheapest_set_is_confirmed_by_the_same_flags_on_run(once):
     best = planned(once)["combination"]
-    # Three parts run too, but only if XLA picks algorithms with little scratch.
-    assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], 5)
+    # Three parts leave room for the assumed scratch, but not for the most that cuDNN offers.
+    parts = 5 if find_cudnn() else 3
+    assert (best["remedies"], best["gradient_accumulation"]) == (["gradient_accumulation"], parts)
     assert best["verdict"] == "fits"
     page = Path(planned(once)["plan_dir"], "plan.md").read_text()
     assert "A sure batch fits in the worst case" in flowing(page)
     [(_, flags)] = commands_in(page)
-    assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": 5, "batch_size": 900}
-    [result] = once("run", SMALL, "--gradient_accumulation=5", BLOCKS, "keras", "xla", "900")[
-        "runs"
-    ]
+    assert flags == {"card": "4096MiB@7.5", "gradient_accumulation": parts, "batch_size": 900}
+    line = (SMALL, f"--gradient_accumulation={parts}", BLOCKS, "keras", "xla", "900")
+    [result] = once("run", *line)["runs"]
     assert result["verdict"] == best["verdict"]
     assert result["devices"][0]["peak_bytes"] == pytest.approx(best["peak_bytes"], rel=0.1)
 
