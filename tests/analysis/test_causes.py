@@ -55,6 +55,15 @@ def test_a_step_that_jax_runs_op_by_op_says_so_and_has_activations(once, with_ja
     assert device["peak"]["activations"] > 0.8 * device["peak_bytes"]
 
 
+def test_the_same_holds_under_train_on_batch(once, with_jax):
+    line, env = (SCRIPTS / "causes.py", "random_layer_by_batch"), {"KERAS_BACKEND": "jax"}
+    [result] = once("run", *line, env=with_jax | env)["runs"]
+    assert result["compiled"] == "each op on its own"
+    assert "eager_training" in finding_ids(result)
+    [device] = result["devices"]
+    assert device["peak"]["activations"] > 0.8 * device["peak_bytes"]
+
+
 def padding_of(*batch):
     meter = PaddingMeter()
     meter.look_at(batch)

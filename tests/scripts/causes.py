@@ -38,6 +38,9 @@ if cause in ("run_eagerly", "run_functions_eagerly", "disable_jit"):
 elif cause == "random_layer":
     parts = layers.Dense(1024, "gelu"), layers.GlobalAveragePooling2D(), layers.Dense(1)
     fit(net([32, 16, 3], *([] if repaired else [layers.RandomTranslation(0.1, 0.1)]), *parts), 64)
+elif cause == "random_layer_by_batch":
+    parts = layers.RandomZoom(0.1), layers.Dense(1024, "gelu"), layers.GlobalAveragePooling2D()
+    net([32, 16, 3], *parts).train_on_batch(np.ones((64, 32, 16, 3)), np.ones((64, 1024)))
 elif cause == "no_function":
     model = wide()
 

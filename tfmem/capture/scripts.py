@@ -293,10 +293,10 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
         return self.needed_phases or self.phases
 
     @property
-    def fits_eagerly(self) -> bool:
-        """Whether it calls `fit`, and never with a compiled step."""
-        fits = [each for each in self.phases if each.kind == "fit"]
-        return bool(fits) and all(each.eager_by for each in fits)
+    def trains_eagerly(self) -> bool:
+        """Whether it trains, and never with a compiled step."""
+        training = [each for each in self.phases if each.kind in ("fit", "training")]
+        return bool(training) and all(each.eager_by for each in training)
 
     @property
     def complete(self) -> bool:

@@ -11,6 +11,7 @@ from tfmem.keras_arguments import KERAS_BATCH_SIZE, first_array, flatten, leadin
 from tfmem.worker.keras import layer_calls
 from tfmem.worker.keras.layer_calls import LayerCall
 from tfmem.worker.keras.model_copies import ModelCopies, bytes_of, weights_of
+from tfmem.worker.keras.steps import eager_switch
 from tfmem.worker.script.padding import padding
 from tfmem.worker.script.phases import place_of_call
 from tfmem.worker.stack import name_of_line
@@ -64,12 +65,8 @@ class KerasClues:
                     batch = max([batch, *leading_sizes(flatten(each)[:1])])
         if phase.kind != "fit":
             self.note_call(batch)
-        elif getattr(getattr(sys.modules.get("jax"), "config", None), "jax_disable_jit", False):
-            phase.eager_by = "disable_jit"
-        elif model.run_eagerly and not hasattr(model, "zero_grad"):  # as on PyTorch it always is
-            phase.eager_by = "run_eagerly"
-        elif hasattr(model, "jax_state_sync") and not getattr(model, "jit_compile", True):
-            phase.eager_by = "no_jit"  # as JAX has no graph to fall back on
+        else:
+            phase.eager_by = eager_switch(model) or phase.eager_by
 
     def _after_call(self, phase: ScriptPhase, model: Any, given: dict[str, Any]) -> None:
         self._copies.used(model, has_ended=phase.kind == "fit" or phase.steps <= 1)

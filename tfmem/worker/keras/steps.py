@@ -1,14 +1,27 @@
 """Finding steps by Keras's own callbacks, for a backend that cannot see its steps itself."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from tfmem.capture.scripts import EagerSwitch
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SETUP, Events
 from tfmem.worker.patches import KERAS_CONFIG, after_import, patch
 
 _STRETCHES = {"train": "training", "test": "inference", "predict": "inference"}
+
+
+def eager_switch(model: Any) -> EagerSwitch | None:
+    """What has Keras run the model's training step eagerly, if anything does."""
+    if getattr(getattr(sys.modules.get("jax"), "config", None), "jax_disable_jit", False):
+        return "disable_jit"
+    if model.run_eagerly and not hasattr(model, "zero_grad"):  # as on PyTorch it always is
+        return "run_eagerly"
+    if hasattr(model, "jax_state_sync") and not getattr(model, "jit_compile", True):
+        return "no_jit"  # as JAX has no graph to fall back on
+    return None
 
 
 class KerasSteps:
@@ -49,6 +62,8 @@ class KerasSteps:
     def _on_batch(self, kind: str, call: Call) -> Any:
         if kind == "train":
             self._events.trains_on([call.arguments[1:], call.options])
+            phase = self._events.phase
+            phase.eager_by = eager_switch(call.arguments[0]) or phase.eager_by
         self._events.given([call.arguments[1:], call.options])
         self._begin(kind)
         try:

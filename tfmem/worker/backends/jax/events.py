@@ -69,7 +69,7 @@ class ScriptWatcher:
         facts.traces = self._finder.retraced
         facts.tensorflow_has_card = facts.tensorflow_is_greedy or tensorflow_has_card()
         # Either way, it is XLA that orders the ops and times their algorithms.
-        words = "each op on its own" if facts.fits_eagerly else "the whole step"
+        words = "each op on its own" if facts.trains_eagerly else "the whole step"
         return Compilation(words, step=True)
 
     def _on_compile(self, call: Call) -> Any:
