@@ -55,13 +55,27 @@ def test_a_step_that_jax_runs_op_by_op_says_so_and_has_activations(once, with_ja
     assert device["peak"]["activations"] > 0.8 * device["peak_bytes"]
 
 
-def test_the_same_holds_under_train_on_batch(once, with_jax):
-    line, env = (SCRIPTS / "causes.py", "random_layer_by_batch"), {"KERAS_BACKEND": "jax"}
+@pytest.mark.parametrize(
+    "case", ["random_layer_by_batch", "predicts_uncompiled", "beside_a_compiled_step"]
+)
+def test_the_same_holds_of_other_uncompiled_steps(once, with_jax, case):
+    line, env = (SCRIPTS / "causes.py", case), {"KERAS_BACKEND": "jax"}
     [result] = once("run", *line, env=with_jax | env)["runs"]
     assert result["compiled"] == "each op on its own"
-    assert "eager_training" in finding_ids(result)
+    assert ("eager_training" in finding_ids(result)) == (case != "predicts_uncompiled")
     [device] = result["devices"]
     assert device["peak"]["activations"] > 0.8 * device["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [("trains_on_predictions", "the whole step"), ("no_step", "each op on its own")],
+)
+def test_what_jax_compiled_is_told_of_the_peak(once, with_jax, case, words):
+    env = with_jax | {"KERAS_BACKEND": "jax"}
+    [result] = once("run", SCRIPTS / "causes.py", case, env=env)["runs"]
+    assert result["compiled"] == words
+    assert "eager_training" not in finding_ids(result)
 
 
 def padding_of(*batch):

@@ -41,6 +41,20 @@ elif cause == "random_layer":
 elif cause == "random_layer_by_batch":
     parts = layers.RandomZoom(0.1), layers.Dense(1024, "gelu"), layers.GlobalAveragePooling2D()
     net([32, 16, 3], *parts).train_on_batch(np.ones((64, 32, 16, 3)), np.ones((64, 1024)))
+elif cause in ("predicts_uncompiled", "beside_a_compiled_step"):
+    model, x = wide(jit_compile=False), np.ones((64, 512, 8), "float32")
+    if cause == "predicts_uncompiled":
+        model.predict(x, 64, verbose=0)
+    else:
+        fit(wide(), 2)
+        model.train_on_batch(x, x[:, 0, :1])
+elif cause == "trains_on_predictions":
+    teacher, model = wide(jit_compile=False), wide()
+    for _ in range(2):
+        teacher.predict_on_batch(np.ones((1, 512, 8)))
+        model.train_on_batch(np.ones((64, 512, 8)), np.ones((64, 1)))
+elif cause == "no_step":
+    (jax.numpy.ones((2048, 2048)) + 1).block_until_ready()
 elif cause == "no_function":
     model = wide()
 

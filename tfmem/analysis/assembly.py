@@ -54,7 +54,7 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             measured.layer_classes,
             [] if reading.pool_bytes else regions[allocator],
             on_jax=measured.backend == "jax",
-            op_by_op=bool(measured.script and measured.script.trains_eagerly),
+            op_by_op=bool(measured.script and measured.script.peaks_eagerly),
             only_update_compiled=not (measured.step_compiled or measured.calls_compiled),
             label=reading.label,
             origins=measured.origins,

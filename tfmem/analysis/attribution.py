@@ -39,7 +39,7 @@ class Context:
     only_update_compiled: bool = False
     label: str = "GPU:0"
     on_jax: bool = False  # whose events name no op
-    op_by_op: bool = False  # whether Keras's training step was left uncompiled
+    op_by_op: bool = False  # whether Keras's step was left uncompiled
     origins: Origins = field(default_factory=Origins)
     kinds: Mapping[str, Callable[[tuple[int, ...]], bool]] = field(default_factory=dict)  # by shape
 

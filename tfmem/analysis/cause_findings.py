@@ -68,11 +68,9 @@ def _have_an_axis_of(length: int, tensors: list[Tensor]) -> bool:
 
 
 def eager_training(capture: Capture) -> Iterator[Finding]:
-    # If a script on JAX has a compiled step too, the eager one's results are counted as inputs.
-    held = following_the_batch(capture) if capture.backend == "jax" else _working(capture)
-    device, size = groups.telling_device(capture), groups.total(held)
-    for phase in _phases(capture)[:1]:
-        if phase.eager_by and _matters(size / 2, device) and not any(vectorised_jacobian(capture)):
+    device, size = groups.telling_device(capture), groups.total(_working(capture))
+    for phase in _phases(capture)[:1] if _matters(size / 2, device) else ():
+        if phase.eager_by and phase.kind in _TRAINING and not any(vectorised_jacobian(capture)):
             switch, fix = _EAGER[phase.eager_by]
             text = (
                 f"With {switch}, {phase.name} runs eagerly, and keeps every op's result for the "

@@ -92,7 +92,7 @@ class ScriptPhase(Struct, kw_only=True):
     output_bytes: int = 0  # that predict held on the card
     eager: bool = False  # whether it called a Keras 3 model outside any tf.function
     keeps_graph: bool = False  # on PyTorch, whether its calls recorded what a backward pass needs
-    eager_by: EagerSwitch | None = None  # what had it train outside any compiled function
+    eager_by: EagerSwitch | None = None  # what kept its steps from being compiled
     compiled_shapes: int = 0  # of its batches, where XLA compiles its step
     host_bytes_a_compilation: int | None = None
     batch_sizes: set[int] = field(default_factory=set)  # of what it first trained on, in a plan
@@ -293,10 +293,11 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
         return self.needed_phases or self.phases
 
     @property
-    def trains_eagerly(self) -> bool:
-        """Whether it trains, and never with a compiled step."""
-        training = [each for each in self.phases if each.kind in ("fit", "training")]
-        return bool(training) and all(each.eager_by for each in training)
+    def peaks_eagerly(self) -> bool:
+        """Whether the steps that took the most were left uncompiled."""
+        stepping = (each for each in self.phases if each.kind != "other")
+        highest = max(stepping, key=lambda each: each.peak_bytes, default=None)
+        return bool(highest and highest.eager_by)
 
     @property
     def complete(self) -> bool:

@@ -65,8 +65,7 @@ class KerasClues:
                     batch = max([batch, *leading_sizes(flatten(each)[:1])])
         if phase.kind != "fit":
             self.note_call(batch)
-        else:
-            phase.eager_by = eager_switch(model) or phase.eager_by
+        phase.eager_by = eager_switch(model) or phase.eager_by
 
     def _after_call(self, phase: ScriptPhase, model: Any, given: dict[str, Any]) -> None:
         self._copies.used(model, has_ended=phase.kind == "fit" or phase.steps <= 1)

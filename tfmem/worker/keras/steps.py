@@ -14,7 +14,7 @@ _STRETCHES = {"train": "training", "test": "inference", "predict": "inference"}
 
 
 def eager_switch(model: Any) -> EagerSwitch | None:
-    """What has Keras run the model's training step eagerly, if anything does."""
+    """What has Keras run the model's steps eagerly, if anything does."""
     if getattr(getattr(sys.modules.get("jax"), "config", None), "jax_disable_jit", False):
         return "disable_jit"
     if model.run_eagerly and not hasattr(model, "zero_grad"):  # as on PyTorch it always is
@@ -62,10 +62,13 @@ class KerasSteps:
     def _on_batch(self, kind: str, call: Call) -> Any:
         if kind == "train":
             self._events.trains_on([call.arguments[1:], call.options])
-            phase = self._events.phase
-            phase.eager_by = eager_switch(call.arguments[0]) or phase.eager_by
         self._events.given([call.arguments[1:], call.options])
         self._begin(kind)
+        phase, switch = self._events.phase, eager_switch(call.arguments[0])
+        if phase.kind == "inference":  # as every loop is until it first trains
+            phase.eager_by = switch
+        elif kind == "train":
+            phase.eager_by = switch or phase.eager_by
         try:
             self._end(kind, call, results := call(), call.arguments[0])
         except Exception as error:

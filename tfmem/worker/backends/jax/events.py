@@ -69,7 +69,8 @@ class ScriptWatcher:
         facts.traces = self._finder.retraced
         facts.tensorflow_has_card = facts.tensorflow_is_greedy or tensorflow_has_card()
         # Either way, it is XLA that orders the ops and times their algorithms.
-        words = "each op on its own" if facts.trains_eagerly else "the whole step"
+        has_steps = any(each.kind != "other" for each in facts.phases)
+        words = "the whole step" if has_steps and not facts.peaks_eagerly else "each op on its own"
         return Compilation(words, step=True)
 
     def _on_compile(self, call: Call) -> Any:
