@@ -19,12 +19,24 @@ model.fit(x, x, verbose=0, callbacks=[Psnr()])
 scores = model(x)
 loss = keras.ops.mean(scores)
 print("LOGS", math.log(float(loss)), math.log(model.evaluate(x, x, verbose=0)))
+print(math.log(keras.ops.convert_to_numpy(loss)))
 print("DRAWN", np.random.choice(512, p=model.predict(x, verbose=0)[0]))
 if keras.backend.backend() != "tensorflow":
     print(math.log(loss.item()), math.log(loss.tolist()), math.log(scores.tolist()[0][0]))
 if keras.backend.backend() == "jax":
     import jax
-    print(math.log(jax.device_get(loss)), math.log(np.asarray(loss)))
+    print(math.log(jax.device_get(loss)))
+if keras.backend.backend() == "torch":
+    right = 0
+    right += (scores.argmax(1) == 0).sum().cpu().numpy()
+else:
+    print(math.log(np.asarray(loss)))
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+    assert np.array(tf.constant([1, 2], "bfloat16")).tolist() == [1, 2]
+    assert bytes(memoryview(tf.constant([1, 2], "uint8"))) == bytes([1, 2])
+    assert np.array(tf.constant(["a"])).tolist() == [b"a"]
+assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 1
 """
 
 
@@ -36,6 +48,51 @@ def test_a_script_can_divide_by_a_result_take_its_log_and_sample_from_it(
     finished = run_source(USES_ITS_RESULTS, env=variables | {"KERAS_BACKEND": backend})
     assert json_of(finished)["runs"][0]["verdict"] == "fits"
     assert all(word in finished.stderr for word in ("PSNR", "LOGS", "DRAWN"))
+
+
+COUNTS = """
+import keras
+import numpy as np
+from tfmem.worker import uncomputed
+
+scores = keras.layers.Dense(64)(keras.ops.ones((4096, 64)))
+count = keras.ops.sum(keras.ops.cast(scores > 0, "int32"))
+on_host = count.cpu() if keras.backend.backend() == "torch" else count
+keras.ops.ones([int(keras.ops.convert_to_numpy(count)), 8])
+keras.ops.ones([int(np.asarray(on_host)), 8])
+keras.ops.ones([np.array(on_host).item(), 8])
+keras.ops.ones([int(np.max(getattr(on_host, "numpy", on_host.__array__)())), 8])
+print("FLAGGED", *(each.split()[2] for each in uncomputed.steering))
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_a_count_that_numpy_reads_makes_the_verdict_unknown(run_source, request, backend):
+    variables = {} if backend == "tensorflow" else request.getfixturevalue(f"with_{backend}")
+    finished = run_source(COUNTS, env=variables | {"KERAS_BACKEND": backend})
+    [result] = json_of(finished)["runs"]
+    assert [each["id"] for each in result["verdict_reasons"]] == ["uncomputed_values"]
+    assert "FLAGGED 9 10 11 12\n" in finished.stderr
+
+
+SELECTS = """
+import keras
+import numpy as np
+
+model = keras.Sequential([keras.Input([8]), keras.layers.Dense(10, "softmax")])
+pool = np.ones((1000, 8), "float32")
+sure = pool[model.predict(pool, 500, verbose=0).max(1) > 0.9]
+if len(sure):
+    model(sure)
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_samples_that_were_chosen_by_predictions_make_it_unknown(run_source, request, backend):
+    variables = {} if backend == "tensorflow" else request.getfixturevalue(f"with_{backend}")
+    [result] = json_of(run_source(SELECTS, env=variables | {"KERAS_BACKEND": backend}))["runs"]
+    [reason] = result["verdict_reasons"]
+    assert "train.py, line 9 (a size chosen in Python)" in reason["text"]
 
 
 CROPS = """

@@ -32,6 +32,7 @@ from tfmem.worker.script import feeds
 from tfmem.worker.script.padding import padding
 from tfmem.worker.script.phases import Phases, place_of_call, place_of_loop
 from tfmem.worker.script.sampling import Sampler, host_bytes
+from tfmem.worker.script.selections import note_selections
 from tfmem.worker.script.shortening import Shortening
 from tfmem.worker.script.spots import add_spot, name_of, spot_at
 from tfmem.worker.script.tracing import Tracer
@@ -331,6 +332,7 @@ class Monitor:
             facts.not_reached.append(self._failed_step)
         facts.not_reached += self.shortening.finish() if self.shortening else []
         facts.steps, facts.calls_at_once = self.training_steps, self._phases.most_threads
+        guarded(note_selections, "selections")()
         facts.invented_reads = list(uncomputed.reads)
         compilation = self.watcher.finish()
         self.models = compilation.models

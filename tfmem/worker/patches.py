@@ -73,10 +73,6 @@ TARGETS = {
         for what, event in (("epoch", "epoch"), ("batch", "train_batch"))
         for edge in ("begin", "end")
     },
-    "read_logs": [
-        "keras.src.utils.python_utils:pythonify_logs",
-        "keras.src.backend.tensorflow.trainer:pythonify_logs",
-    ],
     "count_updates": [
         _OPTIMIZER + "iterations",
         "tf_keras.src.optimizers.optimizer:_BaseOptimizer.iterations",
@@ -201,7 +197,7 @@ _OPTIONAL = {_OLDER_VJP, _NEWER_RESET} | {
     target
     for name in (
         *("quantize_groups_on_host", "pack_on_host", "feed_trainer", "gather_ranks"),
-        *("start_jax", "make_jitted", "join_hosts", "initialize_on_jax", "read_logs"),
+        *("start_jax", "make_jitted", "join_hosts", "initialize_on_jax"),
     )
     for target in TARGETS[name]
 }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import linecache
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ _LIBRARIES = (
     *(f"{entry}/{name}/" for entry in sys.path for name in (*_FRAMEWORKS, *_BESIDE)),
 )
 _GENERATED = "__autograph_generated"  # in the name of AutoGraph's copy of a function
+_MOST_FILES = 500
 _REFERENCES = 3  # to a frame's variables: its own, one in a name, and the count's
 # Code that only hands a tensor's value on.
 _TENSOR_PLUMBING = (
@@ -32,6 +34,7 @@ _TENSOR_PLUMBING = (
     *("torch._tensor", "torch._ops", "torch.utils._device", "torch.overrides", "torch.functional"),
     "torch._jit_internal",
 )
+_KERAS_PLUMBING = ("convert_to_numpy", "transform")  # of which the second is inside the first
 
 
 class Caller(NamedTuple):
@@ -78,6 +81,13 @@ def is_users_file(file: str) -> bool:
     return is_users(file) and not is_tfmems_file(file) and _GENERATED not in file
 
 
+def users_files() -> list[str]:
+    """The script, its modules, and a notebook's cells in the order in which they ran."""
+    loaded = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+    files = dict.fromkeys(each for each in (*loaded, *linecache.cache) if isinstance(each, str))
+    return list(filter(is_users_file, files))[:_MOST_FILES]
+
+
 def _is_on_a_users_line(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return is_users(file, module_of(frame)) and _GENERATED not in file
@@ -111,12 +121,20 @@ def name_of_line(file: str, line: int) -> str:
     return f"{Path(file).name}, line {line}"
 
 
+def _is_plumbing(frame: FrameType) -> bool:
+    module = module_of(frame)
+    return module.startswith(_TENSOR_PLUMBING) or (
+        module.startswith(("keras.src.ops.", "keras.src.backend."))
+        and frame.f_code.co_name in _KERAS_PLUMBING
+    )
+
+
 def caller_beyond_tensors(start: FrameType, users: bool = False) -> Caller:
     """The nearest caller that is not plumbing, or with `users` the nearest of the user's own."""
     through = ""
     for frame in frames(start):
         file, module = frame.f_code.co_filename, module_of(frame)
-        if _is_on_a_users_line(frame) if users else not module.startswith(_TENSOR_PLUMBING):
+        if _is_on_a_users_line(frame) if users else not _is_plumbing(frame):
             return Caller(file, frame.f_lineno, module, through)
         through = frame.f_code.co_name
     return Caller("TensorFlow", 0, "tensorflow", through)

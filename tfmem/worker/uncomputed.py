@@ -1,8 +1,9 @@
 """Where values that the simulated card never computed have been used."""
 
 from collections import Counter
+from itertools import islice
 
-from tfmem.worker.stack import Caller
+from tfmem.worker.stack import Caller, users_frames
 
 _MOST_KEPT, _ITERATIONS_BEFORE_FALSE = 200, 64
 MOST_FILLED = 2**22  # elements: a larger array, such as a weight, may as well read as zeros
@@ -10,7 +11,8 @@ _PRINTING = ("__format__", "__str__", "__repr__")
 _questions = Counter[str]()  # how often each line of Python has branched on an uncomputed flag
 
 steering: dict[str, None] = {}  # one has decided a shape or a branch
-reads: dict[str, None] = {}  # Python has taken one, and what it does with it cannot be followed
+reads: dict[str, None] = {}  # Python has taken one, in the user's code or a library's
+lines: set[tuple[str, int]] = set()  # of the user's, under which anything has taken one
 
 
 def stand_in(shape: tuple[int, ...]) -> float:
@@ -25,6 +27,11 @@ def stand_in(shape: tuple[int, ...]) -> float:
 def note(where: str, record: dict[str, None] = steering) -> None:
     if len(record) < _MOST_KEPT:
         record[where] = None
+
+
+def note_line() -> None:
+    for frame in islice(users_frames(), 1):
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
 
 
 def note_read(caller: Caller, is_count: bool, is_flag: bool) -> bool | None:

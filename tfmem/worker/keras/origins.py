@@ -18,7 +18,7 @@ from tfmem.worker.keras.layer_calls import LayerCall, is_keras_3
 from tfmem.worker.patches import patch
 from tfmem.worker.stack import frames, is_tfmems_file, is_users, is_users_file
 
-_LARGEST_SOURCE, _MOST_FILES = MIB, 500
+_LARGEST_SOURCE = MIB
 
 
 class LayerUse(NamedTuple):
@@ -33,13 +33,6 @@ class LayerUse(NamedTuple):
 def python_stack() -> Stack:
     own = [each for each in frames(sys._getframe()) if is_users_file(each.f_code.co_filename)]
     return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in reversed(own))
-
-
-def users_files() -> set[str]:
-    """All that the script has read, for a framework whose own records name their lines."""
-    loaded = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
-    files = {each for each in (*loaded, *linecache.cache) if isinstance(each, str)}
-    return set(sorted(filter(is_users_file, files))[:_MOST_FILES])
 
 
 def within(call: LayerUse | None, stack: Stack) -> Stack:

@@ -9,7 +9,7 @@ Loop = ast.For | ast.While
 
 
 @functools.cache
-def _tree(file: str) -> ast.Module:
+def tree_of(file: str) -> ast.Module:
     try:
         return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):
@@ -30,7 +30,7 @@ def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
 def loop_around(file: str, line: int) -> Loop | None:
     """The innermost loop of the same function that holds a line."""
     loop = None
-    for node in _around(_tree(file), line):
+    for node in _around(tree_of(file), line):
         if isinstance(node, Loop):
             loop = node
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -40,7 +40,7 @@ def loop_around(file: str, line: int) -> Loop | None:
 
 def statement_at(file: str, line: int) -> tuple[int, str]:
     """The first line of the statement that holds a line, and its indent."""
-    statements = [node for node in _around(_tree(file), line) if isinstance(node, ast.stmt)]
+    statements = [node for node in _around(tree_of(file), line) if isinstance(node, ast.stmt)]
     first = statements[-1].lineno if statements else line
     text = linecache.getline(file, first)
     return first, text[: len(text) - len(text.lstrip())].strip("\r\n")
@@ -48,7 +48,7 @@ def statement_at(file: str, line: int) -> tuple[int, str]:
 
 def receiver_at(file: str, line: int, method: str) -> str | None:
     """The code for the object whose method is called on a line."""
-    calls = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.Call))
+    calls = (node for node in ast.walk(tree_of(file)) if isinstance(node, ast.Call))
     for call in (each for each in calls if each.lineno <= line <= (each.end_lineno or 0)):
         if isinstance(call.func, ast.Attribute) and call.func.attr == method:
             return ast.unparse(call.func.value)

@@ -7,8 +7,9 @@ import jax
 
 from tfmem.job.protocol import SITE_SCOPE
 from tfmem.worker.error_boundary import Call
-from tfmem.worker.keras.origins import LayerUse, OriginTracker, users_files
+from tfmem.worker.keras.origins import LayerUse, OriginTracker
 from tfmem.worker.patches import patch
+from tfmem.worker.stack import users_files
 
 
 class JaxOrigins(OriginTracker):
@@ -21,7 +22,7 @@ class JaxOrigins(OriginTracker):
             return call()
 
     def _files(self) -> set[str]:
-        return super()._files() | users_files()
+        return super()._files() | set(users_files())
 
     def _within(self, call: LayerUse) -> AbstractContextManager[object]:
         scope: Any = jax.named_scope(f"{SITE_SCOPE}{self.number(call.stack, call.path)}")

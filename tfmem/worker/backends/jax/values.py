@@ -67,6 +67,7 @@ def read_in_python(counts: Counts, call: Call) -> Any:
         caller = next(map(caller_beyond_tensors, above), caller)
     if caller.module == "jax._src.checkify":  # whose flags each say that a check has failed
         return np.zeros_like(value)
+    uncomputed.note_line()
     if not caller.module.startswith("jax.") and _is_blank(value):
         value = np.full_like(value, uncomputed.stand_in(value.shape))
     if caller.module.startswith(_SIZING):

@@ -10,8 +10,9 @@ from typing import Any
 from tfmem.worker.backends.torch.history import History
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras.layer_calls import is_keras_3
-from tfmem.worker.keras.origins import LayerUse, OriginTracker, users_files
+from tfmem.worker.keras.origins import LayerUse, OriginTracker
 from tfmem.worker.patches import patch
+from tfmem.worker.stack import users_files
 
 _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -102,7 +103,7 @@ class TorchOrigins(OriginTracker):
             self._history.note("sites", before)
 
     def _files(self) -> set[str]:
-        return super()._files() | users_files()
+        return super()._files() | set(users_files())
 
 
 def _children(module: Any) -> dict[str, Any]:

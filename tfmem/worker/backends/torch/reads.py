@@ -23,6 +23,7 @@ from tfmem.worker.stack import (
 # Those that only check or report, with the answer that lets them go on.
 _HARMLESS = {"torch.distributions": True, "torch.nn.init": False}
 _ONLY_A_CHECK = re.compile(r"\s*(?:(assert)\b|(?:el)?if (not )?.*:\s*(?:raise|(?:\w+\.)?warn))")
+_SCORE = re.compile(r"\+=|\.append\(|\) */ *\w|\bprint\(")
 _BEST = re.compile(r"\s*[\w.]+ *= *(?:max|min)\((\w+), *(\w+)\)\s*(?:#.*\s*)?")
 
 
@@ -30,6 +31,7 @@ def _caller() -> Caller | None:
     """None if a tensor is only being printed, or Keras is reading its own metric."""
     if "torch._tensor_str" in calling_modules():
         return None
+    uncomputed.note_line()
     caller = caller_beyond_tensors(sys._getframe())
     return None if is_framework(caller.module) else caller
 
@@ -43,6 +45,13 @@ def note_size(what: str) -> None:
 def note_read() -> None:
     if caller := _caller():
         uncomputed.note(str(caller), uncomputed.reads)
+
+
+def note_array(is_count: bool) -> None:
+    """NumPy cannot hold a `Count`, so one is taken to be used unless its line keeps a score."""
+    if caller := _caller():
+        is_score = _SCORE.search(linecache.getline(caller.file, caller.line))
+        uncomputed.note_read(caller, is_count and not is_score, is_flag=False)
 
 
 def _choice_of_best(caller: Caller, is_made_up: Callable[[Any], bool]) -> bool | None:

@@ -187,9 +187,10 @@ class Values:
         return reads.counts(tuple(tensor.shape)) if is_tally else _read_floats(call)
 
     def _on_array(self, call: Call) -> Any:
-        if not self._is_made_up(call.arguments[0]):
+        tensor = call.arguments[0]
+        if not self._is_made_up(tensor):
             return call()
-        reads.note_read()
+        reads.note_array(is_count=_is_whole(tensor) and not tensor.shape)
         return _read_floats(call)
 
     def _is_made_up(self, tensor: Any) -> bool:

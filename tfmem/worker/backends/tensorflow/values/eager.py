@@ -23,7 +23,7 @@ from tfmem.simulator.environment import driver
 from tfmem.worker import uncomputed
 from tfmem.worker.backends.tensorflow.op_callbacks import after_each_op
 from tfmem.worker.backends.tensorflow.tensor_marks import marks_of
-from tfmem.worker.backends.tensorflow.values import graphs
+from tfmem.worker.backends.tensorflow.values import buffers, graphs
 from tfmem.worker.backends.tensorflow.values.provenance import HOST
 from tfmem.worker.backends.tensorflow.values.shape_inputs import KNOWN_WITHOUT_VALUES, STEERING
 from tfmem.worker.error_boundary import Call
@@ -59,8 +59,8 @@ def install(now_and_then: Callable[[], None] = lambda: None) -> None:
     after_each_op(after_op, "eager_value")
     patch("call_graph", _call_function)
     patch("read_tensor", _read_in_python)
-    patch("read_logs", _read_logs)
     patch("counting_op", _count_on_host)
+    buffers.install()
     graphs.install(is_real)
 
 
@@ -267,18 +267,11 @@ def _count_on_host(call: Call) -> Any:
         return call()
 
 
-def _read_logs(call: Call) -> Any:
-    """Keras reads its metrics with `np.array`, which goes past `_read_in_python` and finds 0."""
-    return {
-        name: uncomputed.stand_in(()) if isinstance(value, float) and not value else value
-        for name, value in call().items()
-    }
-
-
 def _read_in_python(call: Call) -> Any:
     tensor, value = call.arguments[0], call()
     if is_real(tensor):
         return value
+    uncomputed.note_line()
     if tensor.dtype.is_floating:
         value = np.full_like(value, uncomputed.stand_in(value.shape))[()]
     caller = caller_beyond_tensors(sys._getframe())
