@@ -49,7 +49,11 @@ def test_constants_that_fit_count_in_the_context(run_source):
 
 
 def test_a_capture_from_before_constants_were_counted_gives_them_as_unknown():
-    runs = tfmem.load(*sorted((ROOT / "tests/captures").glob("*.json"))).to_dict()["runs"]
+    stored = sorted((ROOT / "tests/captures").glob("*.json"))
+    older = [
+        path for path in stored if json.loads(path.read_text())["versions"]["tfmem"] == "0.1.0"
+    ]
+    runs = tfmem.load(*older).to_dict()["runs"]
     assert {device["constant_bytes"] for run in runs for device in run["devices"]} == {None}
 
 
