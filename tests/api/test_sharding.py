@@ -101,6 +101,20 @@ def test_a_kernel_that_was_left_out_of_the_layout_is_named(on_cards):
     assert Path(run["capture_dir"], "report.html").read_text().count("<canvas") == 1
 
 
+def test_the_source_of_a_copy_is_freed_before_the_script_goes_on(on_cards):
+    source = """
+        import jax
+        spread = jax.NamedSharding(jax.make_mesh([4], ["cards"]), jax.P("cards"))
+        first, second, *_ = jax.devices()
+        for count, target, mib in [(1, spread, 4), (3, spread, 12), (1, second, 0)]:
+            for _ in range(100):
+                copy = jax.device_put([jax.numpy.zeros([4096, 1024]) for _ in range(count)], target)
+                assert first.memory_stats()["bytes_in_use"] >> 20 == mib
+                del copy
+    """
+    assert on_cards(source)["verdict"] == "fits"
+
+
 def test_the_fullest_of_64_cards_decides_and_is_named(on_cards):
     source = """
         import jax, numpy as np

@@ -1,9 +1,7 @@
 """What a session asks of the framework, answered by JAX."""
 
-import contextlib
 import threading
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -24,24 +22,17 @@ from tfmem.simulator.environment import driver
 from tfmem.text import first_line
 from tfmem.worker import error_boundary
 from tfmem.worker.backends.jax import devices
+from tfmem.worker.backends.jax.copies import wait_for_copies
 from tfmem.worker.backends.jax.deadlock import wait_for_deadlock
 from tfmem.worker.backends.jax.initializers import share_initializers
 from tfmem.worker.backends.jax.origins import JaxOrigins
 from tfmem.worker.backends.jax.profiler import Profiler
 from tfmem.worker.backends.jax.variables import Variables
 from tfmem.worker.convolutions import ConvolutionWatcher
-from tfmem.worker.error_boundary import Call, guarded
+from tfmem.worker.error_boundary import guarded
 from tfmem.worker.patches import patch
 from tfmem.worker.session import Devices
 from tfmem.worker.tensorflow_beside import has_tensorflow_started
-
-
-def _wait_for_copies(call: Call) -> Any:
-    """A thread frees their sources, so on a busy host they would pile up on the first card."""
-    call()
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # which the script meets for itself
-        jax.block_until_ready(call.result)
-    return call.result
 
 
 class Backend:
@@ -78,7 +69,7 @@ class Backend:
             driver().tfmemSharePoolTablesInJax()
             self.convolutions = ConvolutionWatcher(self._live_on_card, all_compiled=True)
             if self._cards[1:]:
-                patch("put_on_jax", _wait_for_copies)
+                patch("put_on_jax", wait_for_copies)
                 share_initializers()
                 threading.Thread(
                     target=guarded(self._end_deadlock, "deadlock"), daemon=True
