@@ -9,11 +9,13 @@ from support import (
     TINY_ALBERT,
     assert_refused,
     details_of,
+    flowing,
     json_of,
     tfmem_command,
 )
 
-from tfmem.units import GIB
+import tfmem
+from tfmem.units import GIB, format_size
 
 
 def test_stock_ops_run_and_their_workspace_is_said_to_be_assumed(once):
@@ -33,6 +35,23 @@ def test_near_the_limit_a_guessed_workspace_leaves_the_verdict_unknown(run_sourc
     assert result["devices"][0]["peak_bytes"] == pytest.approx(6 * GIB, rel=0.001)
     assert result["verdict"] == "unknown"
     assert [reason["id"] for reason in result["verdict_reasons"]] == ["guessed_workspace"]
+
+
+EIGH = {
+    "torch": "import torch\ntorch.linalg.eigh(torch.rand(6144, 6144, device='cuda'))",
+    "jax": "import jax\njax.jit(jax.numpy.linalg.eigh)(jax.numpy.ones((6144, 6144)))",
+}
+
+
+@pytest.mark.parametrize(("backend", "on_an_h200"), [("torch", 910189056), ("jax", 1060243200)])
+def test_the_worst_case_allows_for_a_real_workspace(request, run_source, backend, on_an_h200):
+    env = request.getfixturevalue(f"with_{backend}")
+    [run] = json_of(run_source(EIGH[backend], "--json", "--card=h200", "train.py", env=env))["runs"]
+    low, high = run["devices"][0]["peak_range_bytes"]
+    assert low < on_an_h200 < high
+    report = flowing(str(tfmem.load(run["capture_dir"])))
+    assert f"({format_size(high)} at worst, assumed)" in report
+    assert "(assumed, for the workspace of cuFFT" in details_of(run)
 
 
 def test_a_call_that_is_not_modelled_is_named_and_the_log_is_kept(run_source):

@@ -8,7 +8,12 @@ from pathlib import Path
 import msgspec
 
 from tfmem.analysis.attribution import Attribution, Context, attribute
-from tfmem.analysis.autotuning import range_on_torch, simulated_range, without_trials
+from tfmem.analysis.autotuning import (
+    most_with_guess,
+    range_on_torch,
+    simulated_range,
+    without_trials,
+)
 from tfmem.analysis.generation import kinds_of_tensor
 from tfmem.analysis.torch_attribution import attribute_history
 from tfmem.capture.layout import LOG_FILE, NOTES_FILE, PROFILE_FOLDER, SNAPSHOT_FILE
@@ -90,6 +95,9 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             else:
                 counted = max(reading.peak_bytes, device.peak_bytes)
                 spread = PeakRange(low=device.peak_bytes, high=counted, trials=trials)
+            if spread.high is not None:
+                guessed = most_with_guess(spread.low, measured.guessed_workspace)
+                spread = msgspec.structs.replace(spread, high=max(spread.high, guessed))
             device = msgspec.structs.replace(device, peak_range=spread)
         devices.append(device)
     if measured.script:  # a script need not use every card that it can see

@@ -20,6 +20,7 @@ _RED_ZONES = 16 * MIB  # around each buffer of a trial, to catch a kernel that w
 # Where cuDNN cannot be asked, its scratch is assumed to be no worse than in any reading from a
 # physical card under XLA (docs/accuracy.md). Each of these bounds holds for all those readings.
 _MOST_TIMES_THE_PEAK, _MOST_TIMES_A_RESULT = 2.4, 15
+_MOST_TIMES_A_GUESS = 8  # the worst case in cuFFT's manual, which is assumed of the others too
 
 
 class Scratch(NamedTuple):
@@ -33,6 +34,11 @@ class Scratch(NamedTuple):
 def assumed_scratch(peak: int, largest_convolution: int | None) -> Scratch:
     by_shape = (largest_convolution or math.inf) * _MOST_TIMES_A_RESULT
     return Scratch(peak + int(min(peak * _MOST_TIMES_THE_PEAK, by_shape)), is_assumed=True)
+
+
+def most_with_guess(peak: int, guessed_workspace: int) -> int:
+    """The peak if cuFFT, cuSOLVER or cuSPARSE takes the most that it is taken to ask for."""
+    return peak + (_MOST_TIMES_A_GUESS - 1) * guessed_workspace
 
 
 def scratch_of(capture: Capture, device: Device) -> Scratch | None:

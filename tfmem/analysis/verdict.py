@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfmem.analysis.autotuning import Scratch, scratch_of
+from tfmem.analysis.autotuning import Scratch, most_with_guess, scratch_of
 from tfmem.analysis.groups import telling_device
 from tfmem.capture.layout import LOG_FILE
 from tfmem.capture.records import Capture, Device, FailedHook, Outcome
@@ -16,7 +16,6 @@ from tfmem.units import GIB, format_mib, format_share, format_size
 
 _MOST_NAMED = 3
 _SAME_END = 0.05  # between where growth was forecast to end and where it was run to
-_MOST_TIMES_A_GUESS = 8  # the worst case in cuFFT's manual, which is assumed of the others too
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
 
 
@@ -297,12 +296,12 @@ def _doubts(evidence: Evidence) -> Iterator[Reason]:
             "the assumed one",
             "Give your card's with --context_size: nvidia-smi's figure less what PyTorch reserves.",
         )
-    more = (_MOST_TIMES_A_GUESS - 1) * evidence.guessed_workspace
-    if more and evidence.room and evidence.peak + more > evidence.room:
+    guessed = most_with_guess(evidence.peak, evidence.guessed_workspace)
+    if evidence.guessed_workspace and evidence.room and guessed > evidence.room:
         yield Reason(
             "guessed_workspace",
             "tfmem can only guess the workspace of its Fourier transforms, factorisations or "
-            f"sparse ops, which could take it to {format_size(evidence.peak + more)} (assumed) in "
+            f"sparse ops, which could take it to {format_size(guessed)} (assumed) in "
             f"a pool of {format_size(evidence.room)}",
             "Only a run on the card can tell. A smaller batch leaves room for it.",
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from tfmem.analysis import groups
-from tfmem.analysis.autotuning import scratch_of
+from tfmem.analysis.autotuning import most_with_guess, scratch_of
 from tfmem.analysis.batch_share import batch_bytes, batch_of, smaller_batch_may_fit
 from tfmem.analysis.cause_findings import BEYOND_THE_BATCH
 from tfmem.analysis.finding import Finding
@@ -76,14 +76,15 @@ def _headline(capture: Capture, verdict: Verdict) -> Iterator[str]:
 
 
 def _at_worst(capture: Capture) -> str:
-    """With the hungriest of XLA's algorithms, or with another order of ops."""
+    """With the hungriest of XLA's algorithms, another order of ops or the largest workspace."""
     device = groups.fullest_device(capture)
     scratch, spread = scratch_of(capture, device), device.peak_range
     by_order = spread.high if spread and scratch and not spread.trials else None
-    worst = max(scratch.most_needed if scratch else 0, by_order or 0, device.peak_bytes)
+    guessed = most_with_guess(device.peak_bytes, capture.guessed_workspace)
+    worst = max(scratch.most_needed if scratch else 0, by_order or 0, guessed)
     if format_size(worst) == format_size(device.peak_bytes):
         return ""
-    assumed = ", assumed" if scratch and scratch.is_assumed else ""
+    assumed = ", assumed" if worst == guessed or (scratch and scratch.is_assumed) else ""
     return f" ({format_size(worst)} at worst{assumed})"
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tfmem.analysis.autotuning import scratch_of
+from tfmem.analysis.autotuning import most_with_guess, scratch_of
 from tfmem.analysis.groups import fullest_device, room_of, telling_device
 from tfmem.analysis.pool_findings import MOSTLY_USED
 from tfmem.analysis.verdict import is_need_whole, verdict_of
@@ -80,6 +80,8 @@ def three_figures(capture: Capture) -> str | None:
     if low == high:
         return f"{text}, and a real card's own count of the peak should be the same (simulated)."
     text += f", and a real card's own count of the peak should land between {low} and {high}"
+    if spread.high == most_with_guess(spread.low, capture.guessed_workspace):
+        return f"{text} (assumed, for the workspace of cuFFT, cuSOLVER or cuSPARSE)."
     if spread.cudnn_version:
         return f"{text}, as timing picks among the engines of cuDNN {spread.cudnn_version}."
     return f"{text} ({'simulated' if spread.trials else 'assumed, for the order of ops'})."
