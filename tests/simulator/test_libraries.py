@@ -49,9 +49,17 @@ def test_the_worst_case_allows_for_a_real_workspace(request, run_source, backend
     [run] = json_of(run_source(EIGH[backend], "--json", "--card=h200", "train.py", env=env))["runs"]
     low, high = run["devices"][0]["peak_range_bytes"]
     assert low < on_an_h200 < high
+    assert high - low == pytest.approx(7 * 6144**2 * 4, rel=0.01)
     report = flowing(str(tfmem.load(run["capture_dir"])))
     assert f"({format_size(high)} at worst, assumed)" in report
     assert "(assumed, for the workspace of cuFFT" in details_of(run)
+
+
+def test_each_small_matrix_of_a_batch_has_a_workspace(run_source, with_torch):
+    """On an H200 each asked for 364 KiB, which is 35 GiB for these."""
+    source = "import torch\ntorch.linalg.eigh(torch.rand(100_000, 32, 32, device='cuda'))"
+    finished = run_source(source, "--json", "--card=t4", "train.py", env=with_torch)
+    assert json_of(finished, 3)["runs"][0]["verdict"] == "does_not_fit"
 
 
 def test_a_call_that_is_not_modelled_is_named_and_the_log_is_kept(run_source):

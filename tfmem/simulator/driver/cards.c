@@ -176,9 +176,8 @@ static _Atomic size_t largest_guess;
 
 size_t assumed(int library, size_t size)
 {
-    size_t bytes = library == CUSOLVER ? size * sizeof(double) : size; /* it counts elements */
-    if (library & (CUFFT | CUSOLVER | CUSPARSE) && bytes > largest_guess)
-        largest_guess = bytes;
+    if (library & (CUFFT | CUSOLVER | CUSPARSE) && size > largest_guess)
+        largest_guess = size;
     assumptions |= library;
     return size;
 }

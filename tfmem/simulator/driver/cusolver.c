@@ -9,14 +9,17 @@ SUCCEEDS(cusolverDnSetStream)
 MAKES_HANDLE(cusolverDnCreateGesvdjInfo)
 SUCCEEDS(cusolverDnDestroyGesvdjInfo)
 
-static void ask_for(size_t result, size_t elements)
+/* These routines count elements, whose type is a letter of their name. */
+static void ask_for(const char *name, size_t result, size_t elements)
 {
-    *(int *)result = (int)assumed(CUSOLVER, elements < INT_MAX ? elements : INT_MAX);
+    char type = name[sizeof "cusolverDn" - 1];
+    assumed(CUSOLVER, elements * (type == 'S' ? 4 : type == 'Z' ? 16 : 8));
+    *(int *)result = elements < INT_MAX ? (int)elements : INT_MAX;
 }
 
 /* A routine with the question that comes before it. `size` and `info` are their results. */
-#define ROUTINE(name, size, elements, info, count)                  \
-    WITH_ARGUMENTS(name##_bufferSize, ask_for(arg[size], elements)) \
+#define ROUTINE(name, size, elements, info, count)                         \
+    WITH_ARGUMENTS(name##_bufferSize, ask_for(#name, arg[size], elements)) \
     REPORTS(name, info, count)
 
 IN_EVERY_TYPE(ROUTINE, cusolverDn, potrf, 5, INT(2) * INT(2), 7, 1)
@@ -56,7 +59,11 @@ static size_t width(size_t type) { return type == 0 ? 4 : type == 5 ? 16 : 8; }
                    *(size_t *)arg[size + 1] = 0)                                          \
     REPORTS(name, info, count)
 
-WIDE_ROUTINE(cusolverDnXsyevBatched, 11, 5, arg[4] * arg[4] * arg[13], 15, arg[16])
+/* On an H200 this one asked for about so many elements more for each matrix of 32 x 32. */
+enum { FOR_EACH_MATRIX = 90000 };
+
+WIDE_ROUTINE(cusolverDnXsyevBatched, 11, 5, (arg[4] * arg[4] + FOR_EACH_MATRIX) * arg[13], 15,
+             arg[16])
 WIDE_ROUTINE(cusolverDnXgesvd, 18, 6, arg[4] * arg[5], 22, 1)
 WIDE_ROUTINE(cusolverDnXgesvdp, 18, 6, arg[4] * arg[5], 22, 1)
 WIDE_ROUTINE(cusolverDnXgeev, 17, 5, arg[4] * arg[4], 21, 1)
