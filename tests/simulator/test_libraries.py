@@ -35,6 +35,9 @@ def test_near_the_limit_a_guessed_workspace_leaves_the_verdict_unknown(run_sourc
     assert result["devices"][0]["peak_bytes"] == pytest.approx(6 * GIB, rel=0.001)
     assert result["verdict"] == "unknown"
     assert [reason["id"] for reason in result["verdict_reasons"]] == ["guessed_workspace"]
+    [device] = result["devices"]
+    assert device["peak_range_bytes"][1] == device["greedy_pool_bytes"]
+    assert "(assumed, for the workspace of cuFFT" in details_of(result)
 
 
 EIGH = {

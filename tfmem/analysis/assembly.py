@@ -97,7 +97,8 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
                 spread = PeakRange(low=device.peak_bytes, high=counted, trials=trials)
             if spread.high is not None:
                 guessed = most_with_guess(spread.low, measured.guessed_workspace)
-                spread = msgspec.structs.replace(spread, high=max(spread.high, guessed))
+                high = max(spread.high, min(guessed, device.limit_bytes or guessed))
+                spread = msgspec.structs.replace(spread, high=high)
             device = msgspec.structs.replace(device, peak_range=spread)
         devices.append(device)
     if measured.script:  # a script need not use every card that it can see

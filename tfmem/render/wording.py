@@ -80,7 +80,7 @@ def three_figures(capture: Capture) -> str | None:
     if low == high:
         return f"{text}, and a real card's own count of the peak should be the same (simulated)."
     text += f", and a real card's own count of the peak should land between {low} and {high}"
-    if spread.high == most_with_guess(spread.low, capture.guessed_workspace):
+    if spread.high <= most_with_guess(spread.low, capture.guessed_workspace):
         return f"{text} (assumed, for the workspace of cuFFT, cuSOLVER or cuSPARSE)."
     if spread.cudnn_version:
         return f"{text}, as timing picks among the engines of cuDNN {spread.cudnn_version}."

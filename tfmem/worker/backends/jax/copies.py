@@ -16,6 +16,7 @@ import jax
 from tfmem.worker.error_boundary import Call
 
 _PATIENCE_SECONDS = 0.2  # as a thread may be at work on something else
+_FEW_ELEMENTS = 2**16  # for which a look at every thread is not worth its time
 
 
 def _is_running(thread: Path) -> bool:
@@ -28,7 +29,7 @@ def wait_for_copies(call: Call) -> Any:
     call()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # which the script meets for itself
         jax.block_until_ready(call.result)
-    if any(isinstance(each, jax.Array) and each.size > 2**16 for each in call.arguments):
+    if any(isinstance(each, jax.Array) and each.size > _FEW_ELEMENTS for each in call.arguments):
         in_python = {str(each.native_id) for each in threading.enumerate()}
         others = [each for each in Path("/proc/self/task").iterdir() if each.name not in in_python]
         deadline = time.monotonic() + _PATIENCE_SECONDS
