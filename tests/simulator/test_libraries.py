@@ -62,7 +62,16 @@ def test_each_small_matrix_of_a_batch_has_a_workspace(run_source, with_torch):
     """On an H200 each asked for 364 KiB, which is 35 GiB for these."""
     source = "import torch\ntorch.linalg.eigh(torch.rand(100_000, 32, 32, device='cuda'))"
     finished = run_source(source, "--json", "--card=t4", "train.py", env=with_torch)
-    assert json_of(finished, 3)["runs"][0]["verdict"] == "does_not_fit"
+    [run] = json_of(finished, 3)["runs"]
+    assert run["verdict"] == "does_not_fit"
+    assert "an assumed workspace of 33.9 GiB" in flowing(str(tfmem.load(run["capture_dir"])))
+
+
+def test_so_has_each_under_the_jacobi_method(run_source, with_jax):
+    """https://github.com/cupy/cupy/issues/7261 gives 1,049 elements for each matrix of 4 x 4."""
+    source = "import jax\njax.jit(jax.numpy.linalg.eigh)(jax.numpy.ones((500_000, 4, 4)))"
+    [run] = json_of(run_source(source, "--json", "--card=t4", "train.py", env=with_jax))["runs"]
+    assert run["devices"][0]["peak_bytes"] == pytest.approx(500_000 * 1049 * 4, rel=0.1)
 
 
 def test_a_call_that_is_not_modelled_is_named_and_the_log_is_kept(run_source):

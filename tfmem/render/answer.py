@@ -73,6 +73,9 @@ def _headline(capture: Capture, verdict: Verdict) -> Iterator[str]:
             yield f"It needs {wording.need(capture)}{each}, and {can_use}."
         else:
             yield wording.failure(capture, names_op=False) or verdict.reasons[0].text
+        if room and capture.guessed_workspace > room / 100:
+            size = format_size(capture.guessed_workspace)
+            yield f"That rests on an assumed workspace of {size} for cuFFT, cuSOLVER or cuSPARSE."
 
 
 def _at_worst(capture: Capture) -> str:

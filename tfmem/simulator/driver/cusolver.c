@@ -30,6 +30,11 @@ IN_EVERY_TYPE(ROUTINE, cusolverDn, gesvdjBatched, 11, INT(2) * INT(3) * INT(13),
 IN_EVERY_TYPE(REPORTS, cusolverDn, potrfBatched, 5, INT(6))
 IN_EVERY_TYPE(REPORTS, cusolverDn, getrs, 9, 1)
 
+/* A batched eigendecomposition asks for about so many elements more for each small matrix. The
+ * first is from https://github.com/cupy/cupy/issues/7261, and the second from an H200, at 32 x 32.
+ */
+enum { EACH_BY_JACOBI = 1032, EACH_BY_DIVIDING = 90000 };
+
 /* These have one name for real matrices and another for complex ones. */
 #define REAL_AND_COMPLEX(real, complex, ...)   \
     ROUTINE(cusolverDnS##real, __VA_ARGS__)    \
@@ -41,7 +46,8 @@ REAL_AND_COMPLEX(orgqr, ungqr, 7, INT(1) * INT(2), 9, 1)
 REAL_AND_COMPLEX(ormqr, unmqr, 11, INT(3) * INT(4), 13, 1)
 REAL_AND_COMPLEX(syevd, heevd, 7, INT(3) * INT(3), 9, 1)
 REAL_AND_COMPLEX(syevj, heevj, 7, INT(3) * INT(3), 9, 1)
-REAL_AND_COMPLEX(syevjBatched, heevjBatched, 7, INT(3) * INT(3) * INT(9), 9, INT(11))
+REAL_AND_COMPLEX(syevjBatched, heevjBatched, 7, (INT(3) * INT(3) + EACH_BY_JACOBI) * INT(9), 9,
+                 INT(11))
 REAL_AND_COMPLEX(sytrd, hetrd, 8, INT(2) * INT(2), 10, 1)
 IN_EVERY_TYPE(ROUTINE, cusolverDn, gesvdj, 12, INT(3) * INT(4), 14, 1)
 
@@ -59,10 +65,7 @@ static size_t width(size_t type) { return type == 0 ? 4 : type == 5 ? 16 : 8; }
                    *(size_t *)arg[size + 1] = 0)                                          \
     REPORTS(name, info, count)
 
-/* On an H200 this one asked for about so many elements more for each matrix of 32 x 32. */
-enum { FOR_EACH_MATRIX = 90000 };
-
-WIDE_ROUTINE(cusolverDnXsyevBatched, 11, 5, (arg[4] * arg[4] + FOR_EACH_MATRIX) * arg[13], 15,
+WIDE_ROUTINE(cusolverDnXsyevBatched, 11, 5, (arg[4] * arg[4] + EACH_BY_DIVIDING) * arg[13], 15,
              arg[16])
 WIDE_ROUTINE(cusolverDnXgesvd, 18, 6, arg[4] * arg[5], 22, 1)
 WIDE_ROUTINE(cusolverDnXgesvdp, 18, 6, arg[4] * arg[5], 22, 1)
