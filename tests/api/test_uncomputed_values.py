@@ -137,3 +137,19 @@ def test_a_random_crop_is_flagged_only_if_its_size_is_drawn_too(run_source):
     [result] = json_of(run_source(CROPS))["runs"]
     [reason] = result["verdict_reasons"]
     assert "at any_width (StridedSlice) depends" in reason["text"]
+
+
+PAST_32_BITS = """
+import resource
+import tensorflow as tf
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+ones = tf.ones([{rows}, 2**16], "float16")
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < before + 2**20  # in KiB
+tf.ones([int(tf.reduce_max(ones))])
+"""
+
+
+@pytest.mark.parametrize("rows", [2**15 + 1, 2**16])
+def test_a_tensor_with_more_elements_than_32_bits_can_count_is_not_computed(run_source, rows):
+    [run] = json_of(run_source(PAST_32_BITS.format(rows=rows)))["runs"]
+    assert [each["id"] for each in run["verdict_reasons"]] == ["uncomputed_values"]

@@ -1,6 +1,7 @@
 """What is piling up: the largest set of like objects that Python holds, and where it holds them."""
 
 import gc
+import math
 import sys
 from collections import defaultdict
 from typing import Any
@@ -49,7 +50,7 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
         return (name, size) if value.is_cuda == (where == "device") else None
     if kind.__name__ == "EagerTensor" and value.dtype.is_numeric:
         if where == "device" or "GPU" not in value.backing_device:
-            size = value._num_elements() * value.dtype.size
+            size = math.prod(value.shape) * value.dtype.size
             return f"{value.dtype.name}{list(value.shape)} tensors", size
     elif where == "host" and kind.__name__ == "ndarray":
         size = getattr(value.base, "nbytes", value.nbytes)  # a view keeps the whole alive

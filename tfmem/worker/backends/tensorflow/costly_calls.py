@@ -13,6 +13,7 @@ from tfmem.capture.scripts import Checkpoints
 from tfmem.keras_arguments import flatten
 from tfmem.worker.backends.tensorflow.origins import stack_now
 from tfmem.worker.backends.tensorflow.step_finder import StepFinder
+from tfmem.worker.backends.tensorflow.tensor_marks import elements_of
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import Events
 from tfmem.worker.keras import layer_calls
@@ -112,7 +113,7 @@ class CostlyCalls:
     def _on_join(self, call: Call) -> Any:
         outputs, joined = call.arguments[0], call()
         if len(outputs) > 1 and isinstance(joined, tf.Tensor) and "GPU" in joined.backing_device:
-            self._events.phase.output_bytes += joined._num_elements() * joined.dtype.size
+            self._events.phase.output_bytes += elements_of(joined) * joined.dtype.size
         return joined
 
     def _on_limit(self, call: Call) -> None:

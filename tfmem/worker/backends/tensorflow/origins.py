@@ -10,6 +10,7 @@ from tfmem.capture.records import Frame, Stack
 from tfmem.job.protocol import SITE_MARK
 from tfmem.units import KIB
 from tfmem.worker.backends.tensorflow.op_callbacks import after_each_op
+from tfmem.worker.backends.tensorflow.tensor_marks import elements_of
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.keras.origins import OriginTracker, python_stack
 from tfmem.worker.patches import patch
@@ -69,6 +70,6 @@ class TensorFlowOrigins(OriginTracker):
 
 def _is_sizeable(tensors: Any) -> bool:
     return any(
-        hasattr(each, "_num_elements") and each._num_elements() >= _LEAST_ELEMENTS
+        hasattr(each, "_num_elements") and elements_of(each) >= _LEAST_ELEMENTS
         for each in tensors or ()
     )

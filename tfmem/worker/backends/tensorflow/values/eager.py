@@ -22,7 +22,7 @@ from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
 from tfmem.simulator.environment import driver
 from tfmem.worker import uncomputed
 from tfmem.worker.backends.tensorflow.op_callbacks import after_each_op
-from tfmem.worker.backends.tensorflow.tensor_marks import marks_of
+from tfmem.worker.backends.tensorflow.tensor_marks import elements_of, marks_of
 from tfmem.worker.backends.tensorflow.values import buffers, graphs
 from tfmem.worker.backends.tensorflow.values.provenance import HOST
 from tfmem.worker.backends.tensorflow.values.shape_inputs import KNOWN_WITHOUT_VALUES, STEERING
@@ -67,7 +67,7 @@ def install(now_and_then: Callable[[], None] = lambda: None) -> None:
 def _on_card(tensor: Any) -> bool:
     dtype = tensor.dtype
     plain = dtype.is_numeric or (dtype.is_bool and not marks_of(tensor).is_on_host)
-    return bool(plain and "GPU" in tensor.backing_device and tensor._num_elements())
+    return bool(plain and "GPU" in tensor.backing_device and elements_of(tensor))
 
 
 def _extent(tensor: Any) -> tuple[int, int]:
@@ -76,7 +76,7 @@ def _extent(tensor: Any) -> tuple[int, int]:
     if marks.extent is None:
         capsule = tf.experimental.dlpack.to_dlpack(tensor)
         address = ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value
-        marks.extent = address or 0, tensor._num_elements() * tensor.dtype.size
+        marks.extent = address or 0, elements_of(tensor) * tensor.dtype.size
     return marks.extent
 
 
@@ -172,9 +172,7 @@ def _after_op(
 
 
 def _is_small(tensor: Any) -> bool:
-    return bool(
-        tensor._num_elements() <= (_MOST_FLOATS if tensor.dtype.is_floating else _MOST_OTHERS)
-    )
+    return elements_of(tensor) <= (_MOST_FLOATS if tensor.dtype.is_floating else _MOST_OTHERS)
 
 
 def _run_on_cpu(kind: str, inputs: Any, attrs: Any, count: int, stateful: bool) -> Any:
