@@ -87,7 +87,7 @@ def _status(row: Row, answers: Answers, strict: bool) -> int:
     verdict = row.asked_verdict if answers.asked_batch else row.verdict
     if answers.script and verdict.gaps:  # a script that was not seen whole
         return command.DOES_NOT_FIT
-    return command.status_of(verdict, strict)
+    return command.status_of(verdict, strict and bool(answers.asked_batch or row.is_in_doubt))
 
 
 def _show_first_fix(values: Any, first: Combination, is_simulated: bool) -> None:

@@ -77,12 +77,59 @@ def test_every_output_and_the_plan_agree(tmp_path, then, batch, verdict, reasons
     plan = json_of(tfmem_command("plan", *line, cwd=tmp_path), statuses[1])
     [row], [smallest] = plan["plans"], plan["smallest_cards"]
     assert (row["max_batch"] >= batch) == (verdict != "does_not_fit")
-    of_largest = ("unknown", reasons) if verdict == "unknown" else ("fits", [])
-    assert (row["verdict"], reasons_of(row)) == (smallest["verdict"], reasons_of(smallest))
+    word, doubts = ("unknown", reasons) if verdict == "unknown" else ("fits", [])
+    # A batch of 2,000 leaves less than 3% of the smallest card that it runs on.
+    of_smallest = ("unknown", ["context_size"]) if batch == 2000 else (word, doubts)
+    assert (smallest["verdict"], reasons_of(smallest)) == of_smallest
+    fills_the_pool = row["pool_bytes"] - row["peak_bytes"][0] < 0.03 * 4096 * MIB
+    of_largest = ("unknown", [*doubts, "context_size"]) if fills_the_pool else (word, doubts)
     assert (row["verdict"], reasons_of(row)) == of_largest
     text = flowing(Path(plan["plan_dir"], "plan.md").read_text())
     assert ("It is unknown whether" in text) == (verdict == "unknown")
+    assert not (verdict == "unknown" and "is sure" in text)
     assert smallest["card"] == ("rtx-3080" if batch == 2000 else "gtx-1650")  # of 10 and 4 GB
+
+
+@pytest.mark.parametrize(
+    ("mib", "flags", "reasons"),
+    [
+        (38_400, [], ["context_size"]),  # more than the pool in any log of this card
+        (38_400, ["--context_size=309"], []),
+        (37_400, [], []),
+        (19_990, ["--memory_limit=20000"], []),
+        (39_500, ["--memory_limit=39800"], ["context_size"]),
+    ],
+)
+def test_a_peak_that_a_larger_context_leaves_no_room_for_is_unknown(
+    run_source, mib, flags, reasons
+):
+    source = f"import tensorflow as tf; tf.zeros([{mib}, 2**17], tf.float64)"
+    words = ("--json", "--card=a100-40gb", "--memory_policy=greedy", *flags, "train.py")
+    assert reasons_of(json_of(run_source(source, *words))["runs"][0]) == reasons
+
+
+@pytest.mark.parametrize(
+    ("share", "mib", "reasons"), [("0.97", 14_000, ["context_size"]), ("0.75", 11_100, [])]
+)
+def test_on_jax_the_context_matters_only_to_a_pool_of_nearly_all_the_card(
+    run_source, with_jax, share, mib, reasons
+):
+    source = f"import jax; jax.numpy.zeros([{mib}, 2**18]).block_until_ready()"
+    variables = with_jax | {"XLA_PYTHON_CLIENT_MEM_FRACTION": share}
+    [run] = json_of(run_source(source, "--json", "--card=t4", "train.py", env=variables))["runs"]
+    assert reasons_of(run) == reasons
+
+
+def test_a_plans_sure_batch_leaves_room_for_a_larger_context(tmp_path):
+    (tmp_path / "train.py").write_text(STEPS.format(""))
+    finished = tfmem_command("plan", SMALL, "--strict", "train.py", "{batch}", cwd=tmp_path)
+    assert finished.returncode == 0
+    [saved_plan] = tmp_path.glob("tfmem_captures/plan-*/plan.json")
+    [row] = json.loads(saved_plan.read_text())["plans"]
+    assert (row["verdict"], reasons_of(row)) == ("unknown", ["context_size"])
+    left = [row["pool_bytes"] - row[name] * 4 * MIB for name in ("max_batch", "sure_batch")]
+    assert left[0] < 0.03 * 4096 * MIB < left[1] < 0.1 * 4096 * MIB
+    assert f"a batch of {row['sure_batch']} is sure to fit" in flowing(finished.stdout)
 
 
 def test_which_card_to_rent(tmp_path):

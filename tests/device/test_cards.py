@@ -5,7 +5,7 @@ from support import made_up, tensor
 
 from tfmem import UsageError
 from tfmem.analysis.verdict import verdict_of
-from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, find_card, name_of_card
+from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, GREEDY_SHORTFALL, find_card, name_of_card
 from tfmem.units import GIB, MIB
 
 # The pool in TensorFlow's "Created device" line, in MiB. Each is from a real card's public log.
@@ -146,3 +146,10 @@ def test_a_large_pool_takes_little_host_memory(on_card, growth):
     live_share, host_bytes = on_card(fill_and_empty, growth, card="h100-80gb")
     assert live_share == pytest.approx(1, abs=0.01)
     assert host_bytes < 500 * MIB  # the allocator's table for this pool is 2,466 MiB
+
+
+def test_every_logged_pool_is_within_what_the_verdict_allows_for():
+    for name, pools in REPORTED_POOLS.items():
+        card = find_card(name)
+        simulated = card.total_bytes - ASSUMED_CONTEXT_BYTES - card.reserve_bytes
+        assert simulated - min(pools) * MIB < card.total_bytes * GREEDY_SHORTFALL

@@ -28,7 +28,6 @@ class Scratch(NamedTuple):
 
     most_needed: int
     is_assumed: bool = False
-    margin: int = 0  # on PyTorch, what a larger context than the assumed one could take of the pool
 
 
 def assumed_scratch(peak: int, largest_convolution: int | None) -> Scratch:
@@ -47,7 +46,7 @@ def scratch_of(capture: Capture, device: Device) -> Scratch | None:
     if device.kind != "simulated" or capture.outcome != "ok":
         return None
     if spread and spread.most_needed is not None:
-        return Scratch(spread.most_needed, margin=device.context_margin)
+        return Scratch(spread.most_needed)
     # The first release gave no range, and said only that a convolution had run.
     if spread or (capture.workspace_assumed and capture.step_compiled):
         return assumed_scratch(device.peak_bytes, spread.largest_convolution if spread else None)

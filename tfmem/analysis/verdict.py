@@ -39,6 +39,11 @@ class Evidence(NamedTuple):
     refused_constants: int = 0  # the bytes of all of XLA's, if some found no room
     guessed_workspace: int = 0  # the largest of cuFFT, cuSOLVER and cuSPARSE
     backend: str = "tensorflow"
+    context_margin: int = 0  # what a larger context than the assumed one could take of the pool
+
+    @property
+    def most_needed(self) -> int:
+        return self.scratch.most_needed if self.scratch else self.peak
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -95,6 +100,7 @@ def evidence_of(capture: Capture) -> Evidence:
         refused_constants=max((d.constant_bytes or 0) * d.refused_constants for d in devices),
         guessed_workspace=capture.guessed_workspace,
         backend=capture.backend,
+        context_margin=device.context_margin,
     )
 
 
@@ -252,7 +258,7 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
 
 def _doubts_of_card(evidence: Evidence) -> Iterator[Reason]:
     """A real card has up to 3 GiB less than the size on its box."""
-    need = evidence.scratch.most_needed if evidence.scratch else evidence.peak
+    need = evidence.most_needed
 
     def is_too_small(card: Card) -> bool:
         if evidence.is_limited:
@@ -267,6 +273,20 @@ def _doubts_of_card(evidence: Evidence) -> Iterator[Reason]:
             f"not fit on them ({', '.join(sizes[:_MOST_NAMED])})",
             "Name your card with --card, or give its exact size in MiB.",
         )
+
+
+def _doubt_of_context(evidence: Evidence) -> Iterator[Reason]:
+    left, margin = (evidence.room or 0) - evidence.most_needed, evidence.context_margin
+    if not (evidence.room and 0 <= left < margin):
+        return
+    is_on_torch = evidence.backend == "torch"
+    pool = "what PyTorch reserves" if is_on_torch else "the pool"
+    yield Reason(
+        "context_size",
+        f"that leaves {format_size(left)}{' once its gaps are counted' * is_on_torch}, and a real "
+        f"CUDA context can take {format_size(margin)} more than the assumed one",
+        f"Give your card's with --context_size: nvidia-smi's figure less {pool}.",
+    )
 
 
 def _doubts(evidence: Evidence) -> Iterator[Reason]:
@@ -288,14 +308,8 @@ def _doubts(evidence: Evidence) -> Iterator[Reason]:
             if scratch.is_assumed
             else "`tfmem plan` gives a batch that fits whichever they are.",
         )
-    elif scratch and evidence.room and scratch.most_needed + scratch.margin > evidence.room:
-        yield Reason(
-            "context_size",
-            f"that leaves {format_size(evidence.room - scratch.most_needed)} once its gaps are "
-            f"counted, and a real CUDA context can take {format_size(scratch.margin)} more than "
-            "the assumed one",
-            "Give your card's with --context_size: nvidia-smi's figure less what PyTorch reserves.",
-        )
+    else:
+        yield from _doubt_of_context(evidence)
     guessed = most_with_guess(evidence.peak, evidence.guessed_workspace)
     if evidence.guessed_workspace and evidence.room and guessed > evidence.room:
         yield Reason(

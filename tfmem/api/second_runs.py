@@ -35,7 +35,7 @@ def _again(job: Job, title: str, launcher: Launcher) -> Capture | None:
 
 def _with_any_context(capture: Capture, job: Job, launcher: Launcher) -> Capture:
     """Near the limit on PyTorch, whose pool would make do with less beside a larger context."""
-    if [each.id for each in verdict_of(capture).reasons] != ["context_size"]:
+    if capture.backend != "torch" or not verdict_of(capture).has_only("context_size"):
         return capture
     launcher.progress.note("It only just fits. Running it again, with the largest known context.")
     with contextlib.suppress(TfmemError):

@@ -34,7 +34,7 @@ class Row(Struct, kw_only=True):
     max_batch: int = 0  # on each card
     verdict: Verdict = _UNTRIED  # of that batch
     recommended_batch: int = 0
-    sure_batch: int | None = 0  # whichever algorithms XLA picks; None if that is unknown
+    sure_batch: int | None = 0  # with any of XLA's algorithms and any context; None if unknown
     why_unsure: str | None = None
     max_tokens: int | None = None  # in a batch of any length up to seq_length
     recommended_tokens: int | None = None
@@ -73,6 +73,12 @@ class Row(Struct, kw_only=True):
     @property
     def replicas(self) -> int:
         return 1 if self.sharding == "tensor" else self.gpus
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether there is more to doubt than that the largest batch fills the pool, as most do."""
+        is_settled = self.verdict.has_only("context_size") and bool(self.sure_batch)
+        return self.verdict.is_unknown and not is_settled
 
 
 class Edit(Struct, frozen=True, kw_only=True):

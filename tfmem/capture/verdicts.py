@@ -62,6 +62,9 @@ class Verdict(Struct, frozen=True):
     def has(self, *ids: ReasonId) -> bool:
         return any(reason.id in ids for reason in self.reasons)
 
+    def has_only(self, id: ReasonId) -> bool:
+        return [reason.id for reason in self.reasons] == [id]
+
     def as_json(self) -> dict[str, object]:
         reasons = [{"id": reason.id, "text": reason.text} for reason in self.reasons]
         return {"verdict": self.word, "verdict_reasons": reasons}

@@ -78,8 +78,9 @@ class Limits:
             row.max_tokens = row.max_tokens and min(row.max_tokens, search.fits * length)
         elif examines:
             search.examine = fresh
-        cramped = replace(self._job, target=self._job.target.with_largest_context)
-        search.with_largest_context = lambda n: fresh_trial(cramped, self._launcher, n, length)
+        if self._is_on_torch:
+            cramped = replace(self._job, target=self._job.target.with_largest_context)
+            search.with_largest_context = lambda n: fresh_trial(cramped, self._launcher, n, length)
         search.is_compiled, self._tokens = self._is_compiled, search.fits * length
         if self._generates and not wanted.rival:
             row.max_length, row.max_length_batch = self._context(length), wanted.batch or 1

@@ -85,12 +85,13 @@ class TrialRunner:
             return OUT_OF_MEMORY
         scratch = assumed_scratch(peak, largest) if largest else None
         if tried.pool_bytes and self.kind == "simulated":
-            scratch = Scratch(tried.pool_bytes, margin=self.loaded.devices[0].context_margin)
+            scratch = Scratch(tried.pool_bytes)
         evidence = Evidence(
             peak=peak,
             room=self.room,
             scratch=scratch,
             backend=self.loaded.backend,
+            context_margin=self.loaded.devices[0].context_margin,
             guessed_workspace=tried.guessed_workspace,
             uncomputed=tried.invented_ops,
             failed_hooks=tried.failed_hooks,
@@ -102,6 +103,7 @@ class TrialRunner:
             judge(evidence),
             tried.peaks,
             scratch=evidence.scratch,
+            needed_with_any_context=evidence.most_needed + evidence.context_margin,
             invented_ops=tried.invented_ops,
             seconds=tried.seconds,
         )

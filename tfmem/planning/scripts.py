@@ -57,12 +57,13 @@ class ScriptSubject:
             most=MOST_BATCH,
             within=WITHIN,
             at_once=2,
-            with_largest_context=lambda n: self.on(self.job.target.with_largest_context).trial(n),
         )
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         search = self._new_search()
         asked, rival, first = wanted.batch, wanted.rival, self._begin(search, wanted.batch)
+        if self._measured.backend == "torch":
+            search.with_largest_context = self.on(self.job.target.with_largest_context).trial
         goal = asked or (None if self._script.takes_batch else first)
         if rival:
             self._outdo(rival, search, search.need_at(asked or first))

@@ -43,7 +43,7 @@ class BatchSearch:
     is_compiled: bool = False
     size: Callable[[int], Trial] | None = None  # a run with no bound on the pool
     examine: Callable[[int], Trial] | None = None  # a slower run that sizes XLA's scratch
-    with_largest_context: Callable[[int], Trial] | None = None  # which settles that doubt
+    with_largest_context: Callable[[int], Trial] | None = None  # on PyTorch, which may make do
     needs: dict[int, int] = field(default_factory=dict)
     tried: dict[int, Trial] = field(default_factory=dict)  # with the real pool
     errors: dict[int, Trial] = field(default_factory=dict)  # of which memory was not the cause
@@ -240,15 +240,14 @@ class BatchSearch:
             row.asked_verdict = self.verdict_at(asked or 1, is_asked=bool(asked))
 
     def _sure_batch(self, batch: int) -> tuple[int | None, str | None]:
-        """One up to this that fits whichever algorithms XLA picks, or why that is unknown."""
+        """One up to this that fits with any algorithms and any context, or why that is unknown."""
         for share in _SHARES:
             trial = self.examined(batch)
             if trial.scratch and trial.scratch.is_assumed:
                 return None, trial.why_unsure or "its trial with cuDNN ran out of memory."
             if trial.holds and not trial.verdict.has(*UNSURE):
                 return batch, None
-            scratch = trial.scratch
-            need = scratch.most_needed + scratch.margin if scratch else int(self.room * 1.1)
+            need = (trial.holds and trial.needed_with_any_context) or int(self.room * 1.1)
             aim = int(batch * share * (self.room - self.base) / (need - self.base))
             if (batch := min(batch - 1, max(aim, 1))) < 1:
                 break

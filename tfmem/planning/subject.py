@@ -26,6 +26,7 @@ class Trial(NamedTuple):
     pool: int | None = None  # if the run has shown it
     samples: int | None = None  # beyond which a larger batch would be the same
     scratch: Scratch | None = None
+    needed_with_any_context: int | None = None  # what the simulated pool has to hold for that
     why_unsure: str | None = None  # why the scratch had to be assumed
     convolves: bool = False  # under XLA
     invented_ops: Sequence[str] = ()
@@ -51,6 +52,7 @@ def trial_of(capture: Capture) -> Trial:
         judge(evidence),
         peaks=[device.peak_bytes for device in capture.devices] if capture.outcome == "ok" else (),
         scratch=evidence.scratch,
+        needed_with_any_context=evidence.most_needed + evidence.context_margin,
         why_unsure=next((each.why_unknown for each in ranges if each.why_unknown), None),
         convolves=any(each.largest_convolution for each in ranges),
         invented_ops=capture.invented_ops,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tfmem.capture.plans import HEADROOM, Answers, Row, with_headroom
-from tfmem.capture.verdicts import Verdict
+from tfmem.capture.verdicts import UNSURE, Verdict
 from tfmem.job.shardings import setup_code, torch_setup_code
 from tfmem.render.blocks import Block
 from tfmem.render.plan_budgets import bucket_blocks, fixed_cost_blocks, process_limit_blocks
@@ -112,16 +112,19 @@ def _settled(verdict: Verdict) -> str:
 
 def _doubt(row: Row) -> str:
     """Why the largest batch is not known to fit, and which batch is."""
-    if not row.verdict.is_unknown:
+    if not row.is_in_doubt:
         return ""
     text = doubts(row.verdict) if row.sure_batch is None else _settled(row.verdict)
     if row.sure_batch is None:
         return f"{text} The sure batch is unknown: {row.why_unsure}"
     if row.sure_batch >= row.max_batch:
         return text
-    sure = f"A batch of {row.sure_batch:,} is" if row.sure_batch else "No batch was found to be"
     chance = "with any context" if row.verdict.has("context_size") else "whichever algorithms win"
-    return f"{text} {sure} sure, {chance}."
+    if not row.sure_batch:
+        return f"{text} No batch was found to be sure, {chance}."
+    is_settled = all(reason.id in UNSURE for reason in row.verdict.reasons)
+    fares = "is sure" if is_settled else "has room for what was measured"
+    return f"{text} A batch of {row.sure_batch:,} {fares}, {chance}."
 
 
 def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
@@ -134,18 +137,25 @@ def _one(answers: Answers, row: Row, with_sums: bool) -> Iterator[Block]:
     each = f" on each card, {row.max_batch * row.gpus:,} in all"
     each = each if row.replicas > 1 and not answers.script else ""
     advice = f" Use {row.recommended_batch:,}, for {HEADROOM:.0%} headroom."
-    if row.recommended_batch < with_headroom(row.max_batch) and row.is_compiled:
-        advice = f" Use {row.recommended_batch:,}, which fits whichever algorithms XLA picks."
+    if row.recommended_batch < with_headroom(row.max_batch):
+        advice = f" Use {row.recommended_batch:,}"
+        convolves = row.is_compiled and not row.verdict.has("context_size")
+        advice += ", which fits whichever algorithms XLA picks." if convolves else "."
     advice = "" if row.limited_by == "data" else advice
     batch = f"a batch of {row.max_batch:,}{length}{each}"
     answer = f"On {_place(row)}, {row.model} fits {batch}."
-    if row.verdict.is_unknown:
+    if row.is_in_doubt:
         answer = (
             f"It is unknown whether {row.model} will fit {batch} on {_place(row)}: that is the "
             f"largest that ran, but {_doubt(row)}"
         )
         advice = (
             f" Use {row.recommended_batch:,}." if 0 < (row.sure_batch or 0) < row.max_batch else ""
+        )
+    elif row.verdict.is_unknown:
+        answer = (
+            f"On {_place(row)}, {row.model} reaches {batch}. That fills the pool, which may be "
+            f"smaller on a real card, and a batch of {row.sure_batch:,} is sure to fit."
         )
     yield Block("answer", f"{answer}{advice if row.max_batch > 1 else ''} {_why(row)}".strip())
     if (at := row.at_batch) and not answers.combination:
@@ -214,8 +224,18 @@ def _which_card(answers: Answers) -> Iterator[Block]:
 
 
 def _what_the_mark_means(rows: list[Row]) -> Iterator[Block]:
-    if any(row.verdict.is_unknown for row in rows):
+    if any(row.is_in_doubt for row in rows):
         yield Block("note", "A largest batch with a ? ran, but is not sure to fit a real card.")
+    yield from _if_the_pool_is_filled(rows)
+
+
+def _if_the_pool_is_filled(rows: list[Row]) -> Iterator[Block]:
+    if any(row.verdict.is_unknown and not row.is_in_doubt for row in rows):
+        yield Block(
+            "note",
+            "A largest batch fills the pool, which may be smaller on a real card. The batch to use "
+            "allows for that.",
+        )
 
 
 def _code_for_cards(answers: Answers, row: Row) -> Iterator[Block]:
@@ -269,9 +289,10 @@ def _table(answers: Answers) -> Iterator[Block]:
         f"The largest batch{each}, and in brackets the one to use, which leaves "
         f"{HEADROOM:.0%} of headroom or more ({SOURCES[rows[0].kind]}).",
     )
-    if any(row.verdict.is_unknown for row in rows):
+    if any(row.is_in_doubt for row in rows):
         yield Block("answer", "It is unknown whether those marked with ? will fit.")
     yield from _setup(answers)
+    yield from _if_the_pool_is_filled(rows)
     cards = list(dict.fromkeys(row.card for row in rows))
     for model in dict.fromkeys(row.model for row in rows):
         own = [row for row in rows if row.model == model]
@@ -295,5 +316,5 @@ def _table(answers: Answers) -> Iterator[Block]:
 def _cell(row: Row | None) -> str:
     if row is None:
         return "not run"
-    mark = "?" if row.verdict.is_unknown else ""
+    mark = "?" if row.is_in_doubt else ""
     return f"{row.max_batch:,}{mark} ({row.recommended_batch:,})" if row.max_batch else "0"

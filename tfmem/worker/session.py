@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tfmem.capture.layout import PROFILE_FOLDER
 from tfmem.capture.records import ModelFacts, SharedLayer
+from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, CONTEXT_RANGE_BYTES, GREEDY_SHORTFALL
 from tfmem.device.nvml import ProcessMeter
 from tfmem.device.size_errors import message_of, outcome_on_card
 from tfmem.job.protocol import (
@@ -104,6 +105,17 @@ class Session:
         """The largest workspace of cuFFT, cuSOLVER or cuSPARSE since this was last called."""
         return int(driver().tfmemTakeLargestGuess()) if self.job.kind == "simulated" else 0
 
+    def _context_margin(self, device: DeviceReading) -> int:
+        """How much of a simulated pool a larger context than the assumed one could take away."""
+        target, larger = self.job.target, CONTEXT_RANGE_BYTES[1] - ASSUMED_CONTEXT_BYTES
+        total, process, pool = device.total_bytes or 0, device.process_bytes, device.pool_bytes
+        if target.context_bytes:
+            return 0
+        if not (limit := device.limit_bytes or self.devices.limit_bytes):
+            return min(int(total * GREEDY_SHORTFALL), larger)
+        context = process - pool if process and pool else ASSUMED_CONTEXT_BYTES
+        return max(larger - (total - target.others_bytes - context - limit), 0)
+
     def finish(
         self, error: BaseException | None, model: ModelFacts | None = None, **more: Any
     ) -> Measurement:
@@ -116,6 +128,7 @@ class Session:
         if self.job.kind == "simulated":
             for device, meter in zip(devices, self.devices.meters, strict=True):
                 device.constant_bytes, device.refused_constants = constants_on(meter.ordinal)
+                device.context_margin = self._context_margin(device)
         convolutions = None if outcome or self.job.unbounded else self.backend.convolutions
         return Measurement(
             backend=self.backend.name,

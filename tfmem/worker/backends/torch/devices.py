@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from tfmem.device import cuda
-from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, CONTEXT_RANGE_BYTES
 from tfmem.device.nvml import ProcessMeter
 from tfmem.errors import NoDeviceError
 from tfmem.job.protocol import DeviceReading, Job, Refused
@@ -18,8 +17,6 @@ from tfmem.worker.backends.torch import distributed
 from tfmem.worker.error_boundary import Call, guarded
 from tfmem.worker.patches import patch
 from tfmem.worker.session import Devices
-
-_LARGER_CONTEXT = CONTEXT_RANGE_BYTES[1] - ASSUMED_CONTEXT_BYTES  # the most by which one may be
 
 
 class Cards:
@@ -110,7 +107,6 @@ class Cards:
         beside = process and process - counts["reserved_bytes"]["all"]["current"]
         context = beside or self._job.target.simulated_context_bytes
         room = total - context - (meter.held_by_others or 0)
-        is_assumed = self._job.kind == "simulated" and not self._job.target.context_bytes
         limit = min(room, self._limits.get(place, room))
         card, refusals = torch.cuda._get_device_properties(place), self.refusals[place]
         return DeviceReading(
@@ -124,7 +120,6 @@ class Cards:
             meter.held_by_others,
             pool_bytes=pool or None,
             limit_bytes=limit,
-            context_margin=max(_LARGER_CONTEXT - (room - limit), 0) if is_assumed else 0,
             ranks=distributed.ranks,
             refusals=len(refusals),
             refused=refusals[0 if self._job.kind == "simulated" else -1] if refusals else None,
