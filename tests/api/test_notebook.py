@@ -1,7 +1,10 @@
 """The notebook, run from top to bottom."""
 
+import re
+
 import nbformat
 import psutil
+import pytest
 from nbclient import NotebookClient
 from support import ROOT, flowing
 
@@ -33,7 +36,9 @@ def test_the_notebook_runs(albert, tmp_path, monkeypatch):
 
     _, page, peak, limit, comparison, plan, tensorboard = map(shown, cells)
     assert "greedy pool of 30.4 GiB" in page
-    assert f"simulated: {albert['devices'][0]['peak_bytes'] / 2**20:,.0f} MiB" in peak
+    # These are two runs, and without XLA the order of ops moves a peak a little.
+    mib = int(re.search(r"simulated: ([\d,]+) MiB", peak)[1].replace(",", ""))
+    assert mib == pytest.approx(albert["devices"][0]["peak_bytes"] / 2**20, rel=0.005)
     assert "a pool of 1,024 MiB" in limit
     assert "higher than albert-base-v2" in comparison
     assert "The largest batch" in plan
