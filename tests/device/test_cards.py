@@ -148,7 +148,7 @@ def test_a_large_pool_takes_little_host_memory(on_card, growth):
     assert host_bytes < 500 * MIB  # the allocator's table for this pool is 2,466 MiB
 
 
-def test_every_logged_pool_is_within_what_the_verdict_allows_for():
+def test_these_reported_pools_are_within_what_the_verdict_allows_for():
     for name, pools in REPORTED_POOLS.items():
         card = find_card(name)
         simulated = card.total_bytes - ASSUMED_CONTEXT_BYTES - card.reserve_bytes

@@ -15,6 +15,7 @@ ASSUMED_CONTEXT_BYTES = 309 * MIB
 CONTEXT_RANGE_BYTES = (170 * MIB, 1360 * MIB)
 # TensorFlow sizes its greedy pool before it loads its libraries, for which it keeps a reserve. In
 # real cards' logs, that pool is smaller than the simulated one by up to this share of the card.
+# Some desktop cards' are smaller still, which this does not cover.
 GREEDY_SHORTFALL = 0.03
 CONTEXT_VARIABLE = "TFMEM_CONTEXT_SIZE"
 JAX_SHARE = 0.75  # of a card, which JAX's pool takes unless it is told otherwise
