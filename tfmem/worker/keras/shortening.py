@@ -32,6 +32,7 @@ _PREDICTIONS_RUN_WHOLE = 64  # batches
 class _Cut:
     """How one of a call's data sets was shortened."""
 
+    source: Batches | None  # kept alive here, as its adapter may refer to it only weakly
     shortened: bool = False
     batches_seen: int | None = None
 
@@ -154,6 +155,8 @@ class KerasShortening:
             iterator._num_batches = count = iterator.data_adapter.num_batches
             if trains and loop.epochs:
                 loop.epochs.after_a_cut = adapter.on_epoch_end
+                # An epoch that was cut leaves this generator in a cycle, which holds the data.
+                loop.undo.callback(setattr, iterator, "_epoch_iterator", None)
                 if loop.epochs.stream:  # or Keras would take the steps that ran for a whole epoch
                     loop.epochs.before_epoch = lambda: setattr(iterator, "_num_batches", count)
 
@@ -178,8 +181,8 @@ class KerasShortening:
     ) -> tuple[Any, int | None]:
         """The adapter, and the steps of an epoch, that Keras is to use."""
         is_first, predicts = not loop.cuts, loop.phase.kind == "predict"
-        loop.cuts.append(cut := _Cut())
-        if (source := loop.watcher.batches_of(adapter)) is None:
+        loop.cuts.append(cut := _Cut(source := loop.watcher.batches_of(adapter)))
+        if source is None:
             return adapter, steps
         if count is None and (told := source.count) and told < math.inf:
             count = int(told)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -80,7 +81,9 @@ def batches_of(adapter: Any) -> DatasetBatches | None:
         dataset = getattr(adapter, name)()
     except Exception:  # it reads the script's first batches, and Keras is about to do the same
         return None
-    setattr(adapter, name, lambda: dataset)  # or arrays would be copied to the card twice
+    # Keras gets this same one, or arrays would be copied to the card twice. It refers to its
+    # adapter, so a strong reference would keep the script's data until Python next collects.
+    setattr(adapter, name, weakref.ref(dataset))
     return DatasetBatches(dataset)
 
 
