@@ -136,6 +136,62 @@ def test_retracing_is_found(run):
     assert text.startswith("train_step was traced 10 times")  # at every fourth step
 
 
+def test_several_models_that_each_trace_a_short_batch_are_not_retracing(run_source):
+    source = """
+        import keras, numpy as np
+        def fit_another():
+            model = keras.Sequential([keras.layers.Dense(1)])
+            model.compile("sgd", "mse", jit_compile=False)
+            model.fit(np.ones((40, 2)), np.ones(40), verbose=0)
+        fit_another(), fit_another(), fit_another(), fit_another(), fit_another(), fit_another()
+    """
+    [result] = json_of(run_source(source))["runs"]
+    assert result["script"]["steps"] == 12
+    assert "retracing" not in finding_ids(result)
+
+
+def test_growth_that_traces_cause_is_put_down_to_them(run_source):
+    source = """
+        import numpy as np, tensorflow as tf
+        weights = tf.Variable(tf.ones([256, 256]))
+        @tf.function
+        def train_step(seed):
+            with tf.GradientTape() as tape:
+                loss = np.random.default_rng(seed).random((1024, 256), "float32") @ weights
+            weights.assign_sub(tape.gradient(loss, weights))
+        for seed in range(40):
+            train_step(seed)
+    """
+    [result] = json_of(run_source(source))["runs"]
+    leaks = [each["text"] for each in result["findings"] if each["id"] == "leak"]
+    assert leaks
+    assert all("likely cause is that train_step was traced" in each for each in leaks)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_the_scripts_data_is_freed_when_a_shortened_call_ends(run_source, request, backend):
+    """Until Python collects a cycle, a copy for each call would look like the script's leak."""
+    source = """
+        import gc, weakref, keras, numpy as np
+        model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4)])
+        model.compile("sgd", "mse")
+        def is_freed(call):
+            watch = weakref.ref(x := np.ones((4000, 4), "float32"))
+            call(x)
+            del x
+            return watch() is None
+        fit = lambda x: model.fit(x, x, epochs=9, validation_data=(x, x), verbose=0)
+        evaluate = lambda x: model.evaluate(x, x, verbose=0)
+        predict = lambda x: model.predict(x, verbose=0)
+        is_freed(fit), is_freed(evaluate), is_freed(predict)  # as tracing makes cycles of its own
+        gc.disable()
+        print("freed:", is_freed(fit), is_freed(evaluate), is_freed(predict))
+    """
+    variables = request.getfixturevalue("with_torch") if backend == "torch" else {}
+    finished = run_source(source, "train.py", env=variables | {"KERAS_BACKEND": backend})
+    assert "freed: True True True" in finished.stdout
+
+
 def test_the_repaired_loop_is_clean(run):
     assert finding_ids(run("leaky")) == ["greedy_preallocation"]
 

@@ -207,6 +207,14 @@ def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
 
 
 def _what_is_piling_up(capture: Capture, culprit: str | None, is_on_card: bool) -> str:
+    traces = _script(capture).traces
+    # Scalars that no variable of the script's holds are what the traces have captured.
+    if traces and (not culprit or culprit.endswith(("[] tensors", "[] arrays"))):
+        name, count = max(traces.items(), key=lambda item: item[1])
+        return (
+            f"The likely cause is that {name} was traced {count} times, as each trace keeps a "
+            f"graph and its constants. {_how_to_trace_once(capture)}"
+        )
     if culprit:
         ways = {"jax": "`jax.device_get(x)`", "torch": "`.detach().cpu()`"}
         way = ways.get(capture.backend, "`.numpy()`")
@@ -228,13 +236,17 @@ def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
     return f"{text}. {_what_is_piling_up(capture, leak.piling_up, leak.where == 'device')}"
 
 
-def retracing(capture: Capture) -> Iterator[Finding]:
-    fix = (
+def _how_to_trace_once(capture: Capture) -> str:
+    if capture.backend == "jax":
+        return "Call `jax.jit` once, outside the loop, and pad its arguments to a few shapes."
+    return (
         "Define it once, pass it tensors and not Python numbers, and if shapes vary give it an "
         "input_signature or reduce_retracing=True."
     )
-    if capture.backend == "jax":
-        fix = "Call `jax.jit` once, outside the loop, and pad its arguments to a few shapes."
+
+
+def retracing(capture: Capture) -> Iterator[Finding]:
+    fix = _how_to_trace_once(capture)
     for name, count in _script(capture).traces.items():
         text = f"{name} was traced {count} times, and each trace keeps a graph in memory. {fix}"
         yield Finding("retracing", text, groups.fullest_device(capture).peak_bytes)

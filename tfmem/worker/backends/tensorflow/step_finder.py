@@ -133,11 +133,12 @@ class StepFinder:
 
     def _count_trace(self, function: Any, before: int) -> None:
         source = function.python_function
-        # Keras makes a function for each model, which is no fault of the script's.
-        is_due = not before and is_framework(getattr(source, "__module__", None) or "")
-        if function.experimental_get_tracing_count() > before and not is_due:
-            name = getattr(source, "__name__", "a function")
-            self._traces[name, getattr(source, "__code__", None)] += 1
+        if (count := function.experimental_get_tracing_count()) == before:
+            return
+        key = getattr(source, "__name__", "a function"), getattr(source, "__code__", None)
+        # Keras makes a function for each model, so their traces are not added up.
+        is_keras = is_framework(getattr(source, "__module__", None) or "")
+        self._traces[key] = max(self._traces[key], count) if is_keras else self._traces[key] + 1
 
     def _on_layer(self, call: LayerCall) -> AbstractContextManager[None] | None:
         self._seen(_LAYER)
