@@ -121,10 +121,23 @@ def test_the_parts_add_up_to_the_peak_though_a_moved_tensor_was_taken_for_a_smal
     assert sum(peak_across_a_gap((2, 1024, 1024), (1, 256, 1280), None, *after).values()) == 4608
 
 
-def test_a_batch_that_was_replaced_between_two_parts_is_not_taken_for_a_variable():
-    """With its slack, the later batch is nearer in size to the variable than to the earlier."""
-    steps = [(1, 4096, 4096), (2, 2048, 2048), (3, 256, 256), (4, -3840, 2048), (5, 8192, 8192)]
-    lives = [4096, 6144, 8192, 4352, 12544]
+@pytest.mark.parametrize(
+    ("steps", "lives"),
+    [
+        # With its slack, the later batch is nearer in size to the variable than to the earlier.
+        (
+            [(2, 2048, 2048), (3, 256, 256), (4, -3840, 2048), (5, 8192, 8192)],
+            [6144, 8192, 4352, 12544],
+        ),
+        # Two batches have taken the place of one and its slack.
+        (
+            [(2, 4096, 2048), (3, 256, 256), (7, -2048, 2048), (8, -2048, 2048), (5, 8192, 8192)],
+            [8192, 8448, 6400, 4352, 12544],
+        ),
+    ],
+)
+def test_a_batch_that_was_replaced_between_two_parts_is_not_taken_for_a_variable(steps, lives):
+    steps, lives = [(1, 4096, 4096), *steps], [4096, *lives]
     events = [
         Event(time, 0, size > 0, address, abs(size), asked, live, 0, None, "", False, 0, "")
         for time, ((address, size, asked), live) in enumerate(zip(steps, lives, strict=True))

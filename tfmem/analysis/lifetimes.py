@@ -112,8 +112,12 @@ class Lifetimes:
             gap, lasts = abs(chunk.event.requested - event.requested), bool(chunk.variable)
             return lasts and gap > 0, gap, lasts, -chunk.first
 
-        if earlier := [key for key, each in self._live.items() if each.first < self._resumed]:
+        if earlier := list(filter(self._is_of_an_earlier_part, self._live)):
             self._end_up_to(excess, min(earlier, key=unlikeness), index)
+
+    def _is_of_an_earlier_part(self, address: int) -> bool:
+        """What is left of such a chunk begins in this part, but has no address of its own."""
+        return address < 0 or self._live[address].first < self._resumed
 
     def _end_excess(self, index: int) -> None:
         """Ends chunks, newest first and variables last, until no more is live than was counted.
@@ -124,7 +128,8 @@ class Lifetimes:
 
         def turn(pair: tuple[int, Chunk]) -> tuple[bool, bool, bool, int]:
             chunk, slack = pair[1], pair[1].event.bytes - pair[1].event.requested
-            return chunk.first >= self._resumed, bool(chunk.variable), slack < excess, -chunk.first
+            is_new = not self._is_of_an_earlier_part(pair[0])
+            return is_new, bool(chunk.variable), slack < excess, -chunk.first
 
         excess = self._excess_at(index)
         for address, chunk in sorted(self._live.items(), key=turn):
