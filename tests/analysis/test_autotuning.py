@@ -149,7 +149,7 @@ def test_under_xla_the_sure_batch_fits_and_the_possible_one_may_not(once, plan, 
     assert row["recommended_batch"] < int(0.9 * row["max_batch"])  # so scratch has lowered it
     sure = dict.fromkeys((row["sure_batch"], row["recommended_batch"]), False)
     for batch, doubtful in ({row["max_batch"]: True} | sure).items():
-        [result] = once("run", SMALL, *script, str(batch))["runs"]
+        [result] = once("run", SMALL, "--memory_policy=greedy", *script, str(batch))["runs"]
         assert result["devices"][0]["may_not_fit"] == doubtful
         assert ("may not fit" in first_sentence(tfmem.load(result["capture_dir"]))) == doubtful
 
