@@ -183,13 +183,18 @@ def test_the_scripts_data_is_freed_when_a_shortened_call_ends(run_source, reques
         fit = lambda x: model.fit(x, x, epochs=9, validation_data=(x, x), verbose=0)
         evaluate = lambda x: model.evaluate(x, x, verbose=0)
         predict = lambda x: model.predict(x, verbose=0)
+        stop = lambda batch, logs: setattr(model, "stop_training", True)
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop)]
+        stopped = lambda x: model.fit(x, x, verbose=0, callbacks=callbacks)
         is_freed(fit), is_freed(evaluate), is_freed(predict)  # as tracing makes cycles of its own
         gc.disable()
         print("freed:", is_freed(fit), is_freed(evaluate), is_freed(predict))
+        print("once the script has stopped an epoch:", is_freed(stopped))
     """
     variables = request.getfixturevalue("with_torch") if backend == "torch" else {}
     finished = run_source(source, "train.py", env=variables | {"KERAS_BACKEND": backend})
     assert "freed: True True True" in finished.stdout
+    assert "stopped an epoch: False" in finished.stdout  # as without tfmem
 
 
 def test_the_repaired_loop_is_clean(run):

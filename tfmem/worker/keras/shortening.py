@@ -68,6 +68,16 @@ class _Calls(threading.local):
         self.loops: list[_Loop] = []  # outermost first
 
 
+def _end_cut_epoch(iterator: Any, adapter: Any) -> None:
+    """Does what Keras does only at an epoch's real end.
+
+    Its unfinished generator would hold the data until Python collects. It does so on a real card
+    too if the script itself stops an epoch, and so is then left alone.
+    """
+    iterator._epoch_iterator = None
+    adapter.on_epoch_end()
+
+
 class KerasShortening:
     def __init__(self, note_batch: Callable[[int], None]) -> None:
         """`note_batch` is told the size of the batches of a data set that is not trained on."""
@@ -154,9 +164,7 @@ class KerasShortening:
             )
             iterator._num_batches = count = iterator.data_adapter.num_batches
             if trains and loop.epochs:
-                loop.epochs.after_a_cut = adapter.on_epoch_end
-                # An epoch that was cut leaves this generator in a cycle, which holds the data.
-                loop.undo.callback(setattr, iterator, "_epoch_iterator", None)
+                loop.epochs.after_a_cut = functools.partial(_end_cut_epoch, iterator, adapter)
                 if loop.epochs.stream:  # or Keras would take the steps that ran for a whole epoch
                     loop.epochs.before_epoch = lambda: setattr(iterator, "_num_batches", count)
 
