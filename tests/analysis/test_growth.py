@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from support import made_up
 
+from tfmem.analysis import findings
 from tfmem.analysis.growth import find_growth
-from tfmem.capture.scripts import Sample
+from tfmem.capture.scripts import Leak, Sample, ScriptFacts, ScriptPhase
 from tfmem.units import MIB
 
 
@@ -43,3 +45,23 @@ def test_a_batch_that_each_of_several_threads_has_handled_and_freed_is_not_count
         print(host_bytes() - before)
     """
     assert int(subprocess.check_output([sys.executable, "-c", source])) < 4 * MIB
+
+
+@pytest.mark.parametrize(
+    ("backend", "eager_by", "leak", "words"),
+    [
+        ("jax", "no_jit", Leak("host", MIB), "caches of JAX's own"),
+        ("jax", None, Leak("host", MIB), "made inside the loop"),
+        ("jax", "no_jit", Leak("device", MIB), "made inside the loop"),
+        ("jax", "no_jit", Leak("host", MIB, "`kept`"), "piling up: `kept`"),
+        ("tensorflow", "run_eagerly", Leak("host", MIB), "made inside the loop"),
+    ],
+)
+def test_jaxs_caches_are_suspected_only_of_host_growth_in_an_eager_step(
+    backend, eager_by, leak, words
+):
+    phases = [ScriptPhase(kind="fit", eager_by=eager_by)]
+    script = ScriptFacts(command=["train.py"], steps=32, phases=phases, leaks=[leak])
+    found = findings.find(made_up(backend=backend, script=script))
+    [text] = [each.text for each in found if each.id == "leak"]
+    assert words in text

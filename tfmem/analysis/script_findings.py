@@ -18,6 +18,7 @@ _MANY_SHAPES = 5
 _LEAST_MODELS = 4
 _LEAST_KEPT = {"card": MIB, "host": 4 * MIB}  # by each model
 _A_TRAINING_RUN = 10_000  # steps, for weighing a rate against a size
+_STEPS_TO_FILL_CACHES = 200  # about what JAX takes under a small transformer that is not compiled
 _MUCH_HOST_MEMORY = 256 * MIB
 _ISOLATE = "`tfmem.isolate(train, ...)`, a child process whose memory all comes back"
 
@@ -190,7 +191,13 @@ def leak(capture: Capture) -> Iterator[Finding]:
         if each.where == "host" and script.complete and not script.steps:
             continue  # the outputs of a loop that has ended are its result
         live = script.samples[-1].live_bytes if script.samples else 0
-        yield Finding("leak", _of_leak(capture, each, live), each.bytes_per_step * _A_TRAINING_RUN)
+        steps = _STEPS_TO_FILL_CACHES if _may_be_jaxs_caches(capture, each) else _A_TRAINING_RUN
+        yield Finding("leak", _of_leak(capture, each, live), each.bytes_per_step * steps)
+
+
+def _may_be_jaxs_caches(capture: Capture, leak: Leak) -> bool:
+    has_no_culprit = leak.where == "host" and not leak.piling_up and not _script(capture).traces
+    return capture.backend == "jax" and has_no_culprit and any(e.eager_by for e in _phases(capture))
 
 
 def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
@@ -233,6 +240,11 @@ def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
     if leak.where == "device" and device.limit_bytes:
         steps = (device.limit_bytes - live) // leak.bytes_per_step
         text += f", and would fill the pool in {steps:,} more"
+    if _may_be_jaxs_caches(capture, leak):
+        return (
+            f"{text}. A step that runs op by op fills caches of JAX's own, which can look like "
+            "this for hundreds of steps. Compile it, or see with `--steps=1000` if this levels off."
+        )
     return f"{text}. {_what_is_piling_up(capture, leak.piling_up, leak.where == 'device')}"
 
 
