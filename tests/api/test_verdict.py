@@ -23,7 +23,7 @@ from support import (
 import tfmem
 from tfmem.analysis.verdict import verdict_of
 from tfmem.capture.records import FailedHook, PeakRange
-from tfmem.capture.scripts import Leak, ScriptError, ScriptFacts, ScriptPhase
+from tfmem.capture.scripts import Garbage, Leak, ScriptError, ScriptFacts, ScriptPhase
 from tfmem.units import GIB, MIB
 
 SMALL = "--card=4096MiB@7.5"
@@ -250,6 +250,8 @@ GROWS = [Leak("device", MIB)]
         (of_script(leaks=GROWS, phases=SHORTENED), ["memory_grows"]),
         (of_script(7000, calls_at_once=2), []),
         (of_script(8000, calls_at_once=2), ["threads_overlap"]),
+        (of_script(garbage=Garbage("train.py, line 9", MIB, 700)), []),
+        (of_script(garbage=Garbage("train.py, line 9", 32 * MIB, 700)), ["uncollected"]),
         (of_conv_net(4000), []),
         (of_conv_net(5000), ["xla_scratch"]),
         (of_conv_net(13_000, largest_convolution=100 * MIB), []),

@@ -63,6 +63,7 @@ RULES: list[Callable[[Capture], Iterator[Finding]]] = [
     unmeasured_process,
     script_findings.tensorflow_holds_card,
     script_findings.leak,
+    script_findings.reference_cycle,
     script_findings.retracing,
     script_findings.input_copied_to_device,
     script_findings.models_kept,
@@ -80,7 +81,7 @@ _CAUSES = {
     *(rule.__name__ for rule in cause_findings.RULES),
     *("leak", "models_kept", "predict_accumulates", "eager_inference", "input_copied_to_device"),
     *("checkpoints_save_nothing", "batch_norm_unfused", "uneven_cards"),
-    *("graph_kept", "gradients_in_inference"),
+    *("graph_kept", "gradients_in_inference", "reference_cycle"),
 }
 
 

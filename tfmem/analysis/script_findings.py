@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
-from tfmem.analysis.verdict import is_need_whole
+from tfmem.analysis.verdict import HOW_TO_COLLECT, is_need_whole, verdict_of
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.capture.workload import FRAMEWORKS
@@ -246,6 +246,17 @@ def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
             "this for hundreds of steps. Compile it, or see with `--steps=1000` if this levels off."
         )
     return f"{text}. {_what_is_piling_up(capture, leak.piling_up, leak.where == 'device')}"
+
+
+def reference_cycle(capture: Capture) -> Iterator[Finding]:
+    """Where that could fill the card, the verdict says it."""
+    garbage, is_said = _script(capture).garbage, verdict_of(capture).has("uncollected")
+    if garbage and garbage.most_bytes >= LEAST_AT_STAKE and not is_said:
+        text = (
+            f"In a real run the peak can be up to {format_size(garbage.most_bytes)} higher "
+            f"(assumed), as {garbage}. {HOW_TO_COLLECT}"
+        )
+        yield Finding("reference_cycle", text, garbage.most_bytes)
 
 
 def _how_to_trace_once(capture: Capture) -> str:

@@ -14,6 +14,8 @@ from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_a
 from tfmem.text import join_words, plural
 from tfmem.units import GIB, format_mib, format_share, format_size
 
+HOW_TO_COLLECT = "Call `gc.collect()` in that loop, or break the reference cycle."
+
 _MOST_NAMED = 3
 _SAME_END = 0.05  # between where growth was forecast to end and where it was run to
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
@@ -247,6 +249,13 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
             "memory_grows",
             f"its memory grew by {format_size(rates[0])} a step and its loops were shortened",
             "Stop the growth, or run every step by giving --steps a number beyond the last.",
+        )
+    garbage = script.garbage
+    if garbage and evidence.room and evidence.most_needed + garbage.most_bytes > evidence.room:
+        yield Reason(
+            "uncollected",
+            f"{garbage}, and up to {format_size(garbage.most_bytes)} (assumed) could be waiting",
+            HOW_TO_COLLECT,
         )
     if evidence.room and evidence.peak * script.calls_at_once > evidence.room >= evidence.peak:
         yield Reason(

@@ -65,6 +65,24 @@ class Growth(Struct, frozen=True):
         return f"{self.unit} {count}"
 
 
+class Garbage(Struct, frozen=True):
+    """What a loop on the simulated card left there for Python's collector."""
+
+    where: str
+    bytes_each: int
+    most_waiting: int  # iterations, which is assumed
+
+    def __str__(self) -> str:
+        return (
+            f"the loop at {self.where} leaves {format_size(self.bytes_each)} at a time on the "
+            "card, until Python's garbage collector runs"
+        )
+
+    @property
+    def most_bytes(self) -> int:
+        return self.bytes_each * self.most_waiting
+
+
 class BigInput(Struct, frozen=True):
     shape: tuple[int, ...]
     dtype: str
@@ -277,6 +295,7 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     lost_of_run: tuple[int, int] = (0, 0)  # the iterations that lost their step, and all that ran
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
+    garbage: Garbage | None = None
     forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results
     clues: Clues = field(default_factory=Clues)
 

@@ -11,7 +11,7 @@ ReasonId = Literal[
     "script_failed", "ended_early", "not_reached", "steps_asked", "hook_failed",
     "unmeasured_process", "tensorflow_takes_card", "batches_unseen", "memory_grows",
     "uncomputed_values", "xla_scratch", "swaps_to_host", "threads_overlap", "other_device",
-    "foreign_trace", "card_size", "guessed_workspace", "context_size",
+    "foreign_trace", "card_size", "guessed_workspace", "context_size", "uncollected",
 ]  # fmt: skip
 
 # It ran, but so near the limit that only a smaller batch is sure to fit a real card.

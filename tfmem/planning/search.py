@@ -29,6 +29,7 @@ _NEAR_THE_LIMIT: tuple[ReasonId, ...] = (
     "threads_overlap",
     "card_size",
     "guessed_workspace",
+    "uncollected",
 )
 
 

@@ -1,6 +1,8 @@
 """Shortening `fit`, `evaluate` and `predict`, on any backend, by the batches that they get."""
 
 import functools
+import inspect
+import itertools
 import math
 import threading
 import weakref
@@ -75,6 +77,8 @@ def _end_cut_epoch(iterator: Any, adapter: Any) -> None:
     too if the script itself stops an epoch, and so is then left alone.
     """
     iterator._epoch_iterator = None
+    if iterator.steps_per_epoch is None and inspect.isgenerator(iterator._current_iterator):
+        iterator._current_iterator = None  # which on JAX has two batches on the card
     adapter.on_epoch_end()
 
 
@@ -216,8 +220,14 @@ class KerasShortening:
                 return adapter, steps
             self._note_batch(max(leading_sizes(flatten(picks.first)[:1]), default=0))
             picked = picks.arranged(int(min(whole, length, picks.seen if picks.ended else length)))
-            adapter = adapters.Picked(adapter, source, lambda: iter(picked), len(picked))
-            steps, cut.batches_seen = None, picks.doubt
+            if asked and asked < (count or math.inf) and loop.watcher.backend.name == "jax":
+                # Keras stops short of the data's end, and leaves two batches on the card.
+                adapter = adapters.Picked(adapter, source, lambda: itertools.cycle(picked), None)
+                steps = len(picked)
+            else:
+                adapter = adapters.Picked(adapter, source, lambda: iter(picked), len(picked))
+                steps = None
+            cut.batches_seen = picks.doubt
             loop.shapes = picks.shapes if is_first else loop.shapes
             loop.refresh = functools.partial(adapters.refill, picked, pick)
             if predicts:

@@ -19,6 +19,7 @@ from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.counters import Counters, Rate
 from tfmem.worker.script.environment import in_cluster
 from tfmem.worker.script.feeds import Feed, Seen
+from tfmem.worker.script.garbage import GarbageTest, note_garbage
 from tfmem.worker.script.growth import SURE, Rises
 from tfmem.worker.script.leak_search import what_is_piling_up
 from tfmem.worker.script.sampling import LEAK_STEPS
@@ -45,6 +46,7 @@ class Memory:
     seen: defaultdict[object, Seen] = field(default_factory=lambda: defaultdict(Seen))  # by feed
     visits: defaultdict[Way, Visits] = field(default_factory=lambda: defaultdict(Visits))
     shapes: KnownShapes = field(default_factory=KnownShapes)
+    garbage: GarbageTest = field(default_factory=GarbageTest)
     steps: int = 0
     ran: int = 0  # iterations
     lost: int = 0  # of those, whose step ran out of memory
@@ -174,6 +176,8 @@ class Pass:
             if memory.lost:
                 shortening.facts.lost_of_run = memory.lost, memory.ran
         self._follow_growth()
+        if self._ran > 1 and memory.garbage.is_passed(self._live, lambda: shortening.figures()[0]):
+            note_garbage(shortening.facts, self._growth(), memory.garbage.usual_rise)
 
     def _follow_growth(self) -> None:
         """Growth is carried after the iteration that follows a jump, which may trim a list."""
@@ -344,6 +348,7 @@ class Pass:
         is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
         if is_carried and not rises.is_slight and self._is_only_garbage():
             is_carried = False
+            note_garbage(shortening.facts, self._growth(), round(rises.rate))
         for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:

@@ -1,0 +1,62 @@
+"""Tensors that a loop leaves in reference cycles, where only Python's collector frees them.
+
+tfmem's own objects set the collector off sooner, and a shortened loop ends before the pile is at
+its highest. So the run shows how much each iteration leaves, but not how much can be waiting.
+"""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+from tfmem.capture.scripts import Garbage, Growth, ScriptFacts
+from tfmem.worker.script.growth import SLIGHT
+
+_FEWEST_RISES = 3
+_HITS, _MOST_MISSES = 2, 4  # as what the first collection frees may date from before the loop
+_SETTLING = 0.01  # seconds, for what the framework's own threads are about to free
+# Python waits for this many new objects before it collects, and a cycle is at least one of them.
+_LONGEST_WAIT = gc.get_threshold()[0]
+
+
+class GarbageTest:
+    """Where live memory goes up and down in a loop, tries whether collecting brings it down."""
+
+    def __init__(self) -> None:
+        self._live = self._iterations = self._falls = 0
+        self._rises = list[int]()
+        self._hits = self._misses = self._tried_at = 0
+
+    def is_passed(self, live: int, read_live: Callable[[], int]) -> bool:
+        """Is called after each iteration, and is true once at most."""
+        change, self._live = live - (self._live or live), live
+        self._iterations += 1
+        self._falls += change < -SLIGHT
+        if change <= SLIGHT or self._hits == _HITS or self._misses == _MOST_MISSES:
+            return False
+        self._rises.append(change)
+        is_due = self._falls and len(self._rises) >= _FEWEST_RISES
+        # What one iteration made is often held until the next has replaced it.
+        if not is_due or self._iterations < self._tried_at + 2:
+            return False
+        time.sleep(_SETTLING)
+        before, self._tried_at = read_live(), self._iterations
+        # A whole collection is slow, and frees old things that a real run might still hold.
+        gc.collect(2 if self._hits or len(self._rises) > 2 * self._falls else 1)
+        self._live = read_live()
+        is_hit = before - self._live > self.usual_rise / 2
+        self._hits, self._misses = self._hits + is_hit, self._misses + (not is_hit)
+        return self._hits == _HITS
+
+    @property
+    def usual_rise(self) -> int:
+        return statistics.median_low(self._rises)
+
+
+def note_garbage(facts: ScriptFacts, loop: Growth, bytes_each: int) -> None:
+    """Keeps the loop that could leave the most."""
+    waiting = int(min(loop.of or math.inf, _LONGEST_WAIT))
+    found = Garbage(loop.where, bytes_each, waiting)
+    if not facts.garbage or found.most_bytes > facts.garbage.most_bytes:
+        facts.garbage = found
