@@ -231,6 +231,7 @@ def of_conv_net(mib, **spread):
 
 
 SHORTENED = [ScriptPhase(kind="fit", where="train.py, line 9", shortened=True)]
+LITTERS = of_script(garbage=Garbage("train.py, line 9", MIB, 700)).script
 GROWS = [Leak("device", MIB)]
 
 
@@ -250,8 +251,9 @@ GROWS = [Leak("device", MIB)]
         (of_script(leaks=GROWS, phases=SHORTENED), ["memory_grows"]),
         (of_script(7000, calls_at_once=2), []),
         (of_script(8000, calls_at_once=2), ["threads_overlap"]),
-        (of_script(garbage=Garbage("train.py, line 9", MIB, 700)), []),
+        (replace(of_script(), script=LITTERS), []),
         (of_script(garbage=Garbage("train.py, line 9", 32 * MIB, 700)), ["uncollected"]),
+        (replace(of_conv_net(5000), script=LITTERS), ["xla_scratch"]),
         (of_conv_net(4000), []),
         (of_conv_net(5000), ["xla_scratch"]),
         (of_conv_net(13_000, largest_convolution=100 * MIB), []),

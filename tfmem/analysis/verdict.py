@@ -251,7 +251,7 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
             "Stop the growth, or run every step by giving --steps a number beyond the last.",
         )
     garbage = script.garbage
-    if garbage and evidence.room and evidence.most_needed + garbage.most_bytes > evidence.room:
+    if garbage and evidence.room and 0 <= evidence.room - evidence.most_needed < garbage.most_bytes:
         yield Reason(
             "uncollected",
             f"{garbage}, and up to {format_size(garbage.most_bytes)} (assumed) could be waiting",
