@@ -250,8 +250,10 @@ def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
 
 def reference_cycle(capture: Capture) -> Iterator[Finding]:
     """Where that could fill the card, the verdict says it."""
-    garbage, is_said = _script(capture).garbage, verdict_of(capture).has("uncollected")
-    if garbage and garbage.most_bytes >= LEAST_AT_STAKE and not is_said:
+    garbage = _script(capture).garbage
+    if not garbage or garbage.most_bytes < LEAST_AT_STAKE:
+        return
+    if not verdict_of(capture).has("uncollected"):
         text = (
             f"In a real run the peak can be up to {format_size(garbage.most_bytes)} higher "
             f"(assumed), as {garbage}. {HOW_TO_COLLECT}"
