@@ -188,6 +188,8 @@ def leak(capture: Capture) -> Iterator[Finding]:
     for each in leaks:
         if recompiles and each.where == "host" and not each.piling_up:
             continue  # which xla_recompiles explains
+        if script.garbage and each.where == "device" and not each.piling_up:
+            continue  # which is that garbage
         if each.where == "host" and script.complete and not script.steps:
             continue  # the outputs of a loop that has ended are its result
         live = script.samples[-1].live_bytes if script.samples else 0

@@ -5,13 +5,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfmem.worker.script.state import Path, State
 
 _TOLERANCE = 0.1  # between the halves of a long stretch, for what moves only every few steps
 _MOST_PADDED, _MOST_PADDED_IF_ENDLESS = 20_000_000, 100_000  # items of a list
-_LARGEST_EXPONENT = 50
+_LARGEST_EXPONENT, _MOST_GAINS = 50, 8
 
 Reading = dict[Path, float]
 
@@ -30,6 +30,8 @@ class Counters:
         self._still: Reading | None = None  # the numbers that stood still at first
         self._has_stirred = False  # one of those
         self._padded: list[tuple[Path, float, int]] = []  # each with its length, and by how much
+        self._latest: dict[int, Reading] = {}  # by its iteration
+        self._tops: Reading = {}  # the values from which counts have fallen back
         self.seconds_an_iteration = math.inf
 
     def read(self) -> None:
@@ -53,6 +55,17 @@ class Counters:
             if isinstance(value, int) and before.get(path, value) != value
             if path[-1] in ("number", "variable") and path not in moving
         }
+
+    def note_resets(self, index: int) -> None:
+        """Notes the counts that have just started afresh with a list of tensors, as of a window."""
+        before = self._latest.get(index - 1, {})
+        self._latest = {index: {path: number for path, number, _ in self._state.numbers()}}
+        # Their kind is left out, as an empty list has another than a list of tensors.
+        now = {path[:-1]: number for path, number in self._latest[index].items()}
+        fallen = {path: top for path, top in before.items() if now.get(path[:-1], top) < top}
+        self._tops = {path: top for path, top in self._tops.items() if now.get(path, top) <= top}
+        if any(path[-1] == "kept" for path in fallen):
+            self._tops |= {path[:-1]: top for path, top in fallen.items()}
 
     def learn(self, half: int) -> None:
         """Finds the rates from the last three readings, which are `half` iterations apart."""
@@ -106,6 +119,15 @@ class Counters:
         shares = [(now.get(path, 0) - before) / count for path, before, count in self._padded]
         return min(max(0, *shares), 1)
 
+    def gains(self) -> Iterator[tuple[list[Any], float]]:
+        """The latest items of each list or dict that grows, and how many it gains an iteration."""
+        for path, _, cell in self._state.numbers():
+            step = self._rates[path].step if path in self._rates else 0
+            if step > 0 and (path[-1] == "kept" or isinstance(cell.value, dict)):
+                items = cell.value.values() if path[-1] == "size" else cell.value
+                count = min(math.ceil(step), _MOST_GAINS) + 1
+                yield list(itertools.islice(reversed(items), count)), step
+
     def move(self, iterations: int, is_endless: bool) -> None:
         """Moves them on. A list is padded with its last item, as later code may need its length."""
         self._padded = []
@@ -113,11 +135,14 @@ class Counters:
             if (rate := self._rates.get(path)) is None:
                 continue
             change, kind = rate.step * iterations, path[-1]
+            # A count that starts afresh at some value must not pass it, as `==` may test for it.
+            most = max(self._tops.get(path[:-1], math.inf) - number, 0)
             if kind in ("length", "kept") and change >= 1 and cell.value:
                 count = min(round(change), _MOST_PADDED_IF_ENDLESS if is_endless else _MOST_PADDED)
-                cell.value.extend(itertools.repeat(cell.value[-1], count))
+                cell.value.extend(itertools.repeat(cell.value[-1], int(min(count, most))))
                 self._padded += [(path, number, count)] if kind == "kept" else []
             elif kind in ("number", "variable"):
+                change = min(change, most)
                 moved = number + (round(change) if isinstance(number, int) else change)
                 if rate.factor != 1:
                     moved *= math.exp(min(math.log(rate.factor) * iterations, _LARGEST_EXPONENT))

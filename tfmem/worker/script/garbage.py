@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from tfmem.capture.scripts import Garbage, Growth, ScriptFacts
-from tfmem.worker.script.growth import SLIGHT
+from tfmem.units import KIB
 
-_FEWEST_RISES = 3
+_LEAST_CHANGE, _FEWEST_RISES, _LATEST_FIRST_TRY = 16 * KIB, 3, 8
 _HITS, _MOST_MISSES = 2, 4  # as what the first collection frees may date from before the loop
 _SETTLING = 0.01  # seconds, for what the framework's own threads are about to free
 # Python waits for this many new objects before it collects, and a cycle is at least one of them.
@@ -26,19 +26,20 @@ class GarbageTest:
     def __init__(self) -> None:
         self._live = self._iterations = self._falls = 0
         self._rises = list[int]()
-        self._hits = self._misses = self._tried_at = 0
+        self._hits = self._misses = self._tried_at = self._risen_at = 0
 
     def is_passed(self, live: int, read_live: Callable[[], int]) -> bool:
         """Is called after each iteration, and is true once at most."""
         change, self._live = live - (self._live or live), live
         self._iterations += 1
-        self._falls += change < -SLIGHT
-        if change <= SLIGHT or self._hits == _HITS or self._misses == _MOST_MISSES:
+        self._falls += change < -_LEAST_CHANGE
+        if self._hits == _HITS or self._misses == _MOST_MISSES:
             return False
-        self._rises.append(change)
-        is_due = self._falls and len(self._rises) >= _FEWEST_RISES
+        if change > _LEAST_CHANGE:
+            self._rises.append(change)
+            self._risen_at = self._iterations
         # What one iteration made is often held until the next has replaced it.
-        if not is_due or self._iterations < self._tried_at + 2:
+        if not self._is_due or self._iterations < self._tried_at + 2:
             return False
         time.sleep(_SETTLING)
         before, self._tried_at = read_live(), self._iterations
@@ -48,6 +49,15 @@ class GarbageTest:
         is_hit = before - self._live > self.usual_rise / 2
         self._hits, self._misses = self._hits + is_hit, self._misses + (not is_hit)
         return self._hits == _HITS
+
+    @property
+    def _is_due(self) -> bool:
+        if not self._falls or self._risen_at <= self._tried_at:
+            return False
+        # Live memory can stay level for long, while each collection is followed by new garbage.
+        is_overdue = not self._tried_at and self._iterations >= _LATEST_FIRST_TRY
+        is_rising = self._risen_at == self._iterations and len(self._rises) >= _FEWEST_RISES
+        return bool(self._hits) or is_overdue or is_rising
 
     @property
     def usual_rise(self) -> int:

@@ -2,9 +2,10 @@
 
 import itertools
 import statistics
+import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfmem.capture.scripts import Growth, ScriptFacts
 from tfmem.structs import replace
@@ -17,6 +18,10 @@ SURE = 9  # rises, which is more than a warm-up or the batches in flight make
 _LONGEST_WAIT = 32  # iterations
 _ROOM_TO_HOLD = 0.9  # of the pool, beyond which the gaps in it might refuse an array
 _SMALLEST_PART, _LARGEST_PART, _MOST_PARTS = 16 * KIB, 64 * MIB, 32
+
+# What shows that the script has let go of what it had kept: one of those tensors being freed, or
+# failing that, live memory that falls below a floor.
+Sign = weakref.ref[Any] | float
 
 
 class Rises:
@@ -59,6 +64,12 @@ class Rises:
         since = self._index - self._points[-1][0]
         return ((since + iterations) // self._gap - since // self._gap) * self._gap * self.rate
 
+    def is_explained_by(self, rate: float, swing: int) -> bool:
+        """Whether most rises are no steeper than this, and the rest add up to one swing or less."""
+        pairs = itertools.pairwise(self._points)
+        extra = [high - low - rate * (last - first) for (first, low), (last, high) in pairs]
+        return statistics.median_low(extra) <= 0 and sum(extra) <= swing
+
     @property
     def is_sure(self) -> bool:
         return len(self._points) == SURE and self.rate > 0
@@ -79,8 +90,11 @@ class Rises:
 class _Carried(NamedTuple):
     bytes: int
     taken: int  # on the card, with slack
-    floor: int  # live memory below this shows that the script has let go of what it had kept
+    sign: Sign
     arrays: list[object]  # that stand in for them on the card, or none if they would not fit
+
+    def is_kept(self, live: int) -> bool:
+        return self.sign() is not None if callable(self.sign) else live >= self.sign
 
 
 def _hold(size: int, watcher: Watcher) -> tuple[int, list[object]]:
@@ -102,19 +116,29 @@ class Ledger:
     """
 
     def __init__(self, facts: ScriptFacts, pool_bytes: Callable[[], int]) -> None:
-        self._pool_bytes = pool_bytes
+        self.pool_bytes, self._lowest = pool_bytes, dict[object, int]()
         self._facts, self._carried = facts, list[_Carried]()
         self._owner: object = None  # the loop that the facts are about
 
     def settle(self, live: int) -> tuple[int, int]:
         """Drops what the script has let go of. It returns its own live bytes, and those added."""
         own = live - sum(each.taken for each in self._carried)
-        self._carried = [each for each in self._carried if own >= each.floor]
+        self._carried = [each for each in self._carried if each.is_kept(own)]
+        self._lowest = {owner: min(low, own) for owner, low in list(self._lowest.items())}
         return own, sum(each.bytes for each in self._carried)
 
+    def take_lowest(self, owner: object, live: int) -> int:
+        """The least of its own that the script has held since this loop last asked."""
+        low, self._lowest[owner] = self._lowest.get(owner, live), live
+        return low
+
     @property
-    def is_empty(self) -> bool:
-        return not self._carried
+    def latest_sign(self) -> Sign | None:
+        return self._carried[-1].sign if self._carried else None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._lowest
 
     @property
     def unheld(self) -> int:
@@ -126,9 +150,9 @@ class Ledger:
         if known is None or (owner is self._owner and not known.carried_bytes):
             self._facts.growth, self._owner = growth, owner
 
-    def carry(self, growth: Growth, size: int, floor: int, watcher: Watcher, ends: bool) -> None:
+    def carry(self, growth: Growth, size: int, sign: Sign, watcher: Watcher, ends: bool) -> None:
         """`ends` says that the growth or its loop has a known end, so that a peak can be given."""
-        room = self._pool_bytes() * _ROOM_TO_HOLD
+        room = self.pool_bytes() * _ROOM_TO_HOLD
         is_held = ends and growth.peak_bytes + self.unheld + size < room
         known = self._facts.growth or growth
         if is_held and self.unheld:  # which was carried before any end was in sight
@@ -140,7 +164,7 @@ class Ledger:
         if not (self.unheld or known.unheld_bytes):
             known = replace(growth, carried_bytes=known.carried_bytes)
         taken, arrays = _hold(size, watcher) if is_held else (0, [])
-        self._carried.append(_Carried(size, taken, floor, arrays))
+        self._carried.append(_Carried(size, taken, sign, arrays))
         self._facts.growth = replace(
             known,
             carried_bytes=max(known.carried_bytes, sum(each.bytes for each in self._carried)),

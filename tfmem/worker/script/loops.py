@@ -5,7 +5,6 @@ its data, to the next iteration that may differ: one at which a condition turns,
 batch, one of a few that are spread over its range, or one of the last.
 """
 
-import gc
 import math
 import time
 from collections import defaultdict
@@ -14,14 +13,12 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tfmem.capture.scripts import Growth, ScriptPhase
+from tfmem.capture.scripts import ScriptPhase
 from tfmem.worker.error_boundary import guarded
 from tfmem.worker.script.counters import Counters, Rate
 from tfmem.worker.script.environment import in_cluster
 from tfmem.worker.script.feeds import Feed, Seen
-from tfmem.worker.script.garbage import GarbageTest, note_garbage
-from tfmem.worker.script.growth import SURE, Rises
-from tfmem.worker.script.leak_search import what_is_piling_up
+from tfmem.worker.script.following import HORIZON, Follower, Trend
 from tfmem.worker.script.sampling import LEAK_STEPS
 from tfmem.worker.script.shapes import KnownShapes, PassShapes
 from tfmem.worker.script.state import Path
@@ -30,8 +27,6 @@ from tfmem.worker.script.turns import Turns, Visits, Way
 
 if TYPE_CHECKING:
     from tfmem.worker.script.shortening import Shortening
-
-HORIZON = 1_000_000  # iterations, to which the counters of a loop with no known end are taken
 
 _SEARCHED = 5 * HORIZON  # for a condition that ends such a loop
 _WARM_UP = 3
@@ -46,16 +41,13 @@ class Memory:
     seen: defaultdict[object, Seen] = field(default_factory=lambda: defaultdict(Seen))  # by feed
     visits: defaultdict[Way, Visits] = field(default_factory=lambda: defaultdict(Visits))
     shapes: KnownShapes = field(default_factory=KnownShapes)
-    garbage: GarbageTest = field(default_factory=GarbageTest)
+    trend: Trend = field(default_factory=Trend)
     steps: int = 0
     ran: int = 0  # iterations
     lost: int = 0  # of those, whose step ran out of memory
     spent: float = 0  # seconds, since there was last any new work
     work: int = -1  # the count of new work as its last pass ended
     has_jumped: bool = False
-    grows: bool = False
-    is_bounded: bool = False  # its growth has been carried to where it levels off
-    piling_up: str | None = None  # which is empty if it was sought and not found
 
 
 class Pass:
@@ -80,14 +72,13 @@ class Pass:
         self.shapes = PassShapes(memory.shapes)
         self._positions: dict[Feed, int] = {}
         self._takes: dict[Feed, int] = {}  # in the latest iteration
-        self._ran = self._jumps = self._live = self._peak = 0
-        self._added = self._lowest = self._host = 0
+        self._ran = self._jumps = self._host = 0
         self._window = self._half = 0  # where the present stretch began, and half its length
         self._latest_end, self._is_losing = math.inf, False
         self._overshot: Feed | None = None  # whose end was found only by a jump
         self._has_grown = False  # its batches, since the first jump
-        self._to_carry: tuple[Growth, float] | None = None
-        self._is_disturbed, self._rises, self._signs = False, Rises(), (0, 0)
+        self._growth = Follower(shortening, self, memory.trend)
+        self._is_disturbed, self._signs = False, (0, 0)
         self._since, self._work = time.monotonic(), shortening.new_work
         self._first_steps = self._steps = shortening.steps.copy()
         self._landings = _LANDINGS if counters and not memory.has_jumped else 0
@@ -113,8 +104,7 @@ class Pass:
 
     def close(self) -> None:
         self._shortening.count_lost_steps()
-        if self._to_carry:
-            self._follow_growth()
+        self._growth.carry(self._counters)
         # Such a feed's last batches were made before the counters had come to them.
         feed, counters, self._overshot = self._overshot, self._counters, None
         if feed and counters and (self._has_grown or counters.may_steer(feed.names)):
@@ -160,7 +150,8 @@ class Pass:
             self._host = self._host or host
             memory.spent = math.inf if host - self._host > MOST_HOST_GROWTH else memory.spent
         is_new = self.shapes.end_iteration(bool(self._jumps))
-        shortening.changes += self.turns.end_iteration(self.index) or is_new
+        has_turned = self.turns.end_iteration(self.index)
+        shortening.changes += has_turned or is_new
         self._takes = {
             feed: feed.position - before
             for feed, before in self._positions.items()
@@ -175,51 +166,18 @@ class Pass:
             memory.ran, memory.lost = memory.ran + 1, memory.lost + self._is_losing
             if memory.lost:
                 shortening.facts.lost_of_run = memory.lost, memory.ran
-        self._follow_growth()
-        if self._ran > 1 and memory.garbage.is_passed(self._live, lambda: shortening.figures()[0]):
-            note_garbage(shortening.facts, self._growth(), memory.garbage.usual_rise)
-
-    def _follow_growth(self) -> None:
-        """Growth is carried after the iteration that follows a jump, which may trim a list."""
-        shortening, memory = self._shortening, self.memory
-        if self._to_carry:
-            (growth, size), self._to_carry = self._to_carry, None
-            share = self._counters.share_kept() if self._counters else 1
-            live, added, _ = shortening.figures()
-            memory.is_bounded |= share < 1
-            # The padding has pushed out the items before it, and what stood in for skipped ones.
-            shed = max(self._live + self._added - live - added, 0) if share < 1 else 0
-            floor = (live + min(self._lowest, live)) // 2
-            size = int(size * share) + shed
-            ends = bool(growth.of) or share < 1 or self.known_length < math.inf
-            shortening.ledger.carry(growth, size, floor, shortening.watcher, ends)
-        if memory.is_bounded:
-            self._rises = Rises()
-        self._live, self._added, self._peak = shortening.figures()
-        self._rises.add(self.index, self._live + self._added)
-        self._lowest = min(self._lowest or self._live, self._live)
-        if self._ran > 1:
-            memory.grows = self._rises.is_sure or (memory.grows and self._rises.rate > 0)
-            if memory.grows and memory.piling_up is None and not self._rises.is_slight:
-                memory.piling_up = what_is_piling_up("device", SURE) or ""
-            shortening.ledger.note(memory, self._growth() if memory.grows else None)
-
-    def _growth(self) -> Growth:
-        at, of = self._shortening.position_of(self)
-        rate = max(round(self._rises.rate), 1)
-        return Growth(
-            self.phase.where or "", self.unit, rate, at, of, self._peak, self.memory.piling_up
-        )
+        self._growth.observe(self._counters, has_turned)
 
     def _is_steady(self) -> bool:
         """Whether a stretch of iterations has just ended in which nothing was new."""
-        rises, counters = self._rises, self._counters
-        is_growing = rises.is_worth_waiting_for and not in_cluster()
-        is_waiting = is_growing and (self._has_patience or not rises.is_sure)
+        counters = self._counters
+        is_waiting = self._growth.is_worth_waiting_for(self._has_patience) and not in_cluster()
         is_near_the_end = self.known_length - self.index <= self._tail
         if self.runs_whole or is_near_the_end or (is_waiting and self._half <= 1):
             self._half = 0
             return False
+        if counters:
+            counters.note_resets(self.index)
         # The first stretch is planned before the steps that an epoch takes have been counted.
         is_overlong = self._half > 1 and self.is_outer and not self._has_patience
         if not self._half or (is_overlong and self._steps_to_take() <= 0):
@@ -227,7 +185,7 @@ class Pass:
         elif (self.index - self._window) % self._half == 0 and counters:
             counters.read()
             if self._half == 1:
-                self.turns.note_visits(self.index, counters.just_changed(), self._live)
+                self.turns.note_visits(self.index, counters.just_changed(), self._growth.live)
         if self.index - self._window < 2 * self._half and (counters or self._half > 1):
             return False
         if counters:
@@ -252,8 +210,8 @@ class Pass:
 
     def _move_on(self) -> bool:
         """Jumps as far as is safe, and returns whether the loop has to be left instead."""
-        if self.memory.is_bounded and self._counters and self._counters.keeps_tensors:
-            self.memory.is_bounded = False  # as a list of them has begun to grow again
+        if self.memory.trend.is_bounded and self._counters and self._counters.keeps_tensors:
+            self.memory.trend.is_bounded = False  # as a list of them has begun to grow again
             return False
         self._latest_end = known_end = self._end()
         has_patience = self._has_patience
@@ -270,6 +228,8 @@ class Pass:
         if any(feed.seen.is_opaque or (is_lost and feed.behind) for feed in self._all_feeds()):
             self._shortening.not_reached[f"the end of the loop at {self.phase.where}"] = None
             return True
+        if self._growth.has_only_seen_garbage(has_patience) and not in_cluster():
+            return False  # to see whether anything grows beneath it
         target = min(stop, self._landing(known_end))
         turn = self.turns.next(self.index, target + 1, has_patience)
         if turn is None and target == stop and self._landings and end - self.index <= HORIZON:
@@ -339,22 +299,18 @@ class Pass:
         return min(landings)
 
     def _jump(self, count: int, end: float) -> None:
-        shortening, counters, rises = self._shortening, self._counters, self._rises
+        shortening, counters = self._shortening, self._counters
         count = self._skip_items(count - count % self.turns.period, end)
         if count <= 0:
             return
         if self._has_hidden_shapes():
             self.phase.batches_seen = self.memory.steps
-        is_carried = rises.is_sure and (rises.is_slight or not self._has_patience)
-        if is_carried and not rises.is_slight and self._is_only_garbage():
-            is_carried = False
-            note_garbage(shortening.facts, self._growth(), round(rises.rate))
+        is_carried = self._growth.jump(count, counters, self._has_patience)
         for condition in () if is_carried else self.turns.drifting(self.index, self.index + count):
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:
             counters.move(count, is_endless=end == math.inf)
-        if is_carried and (size := rises.over(count)):
-            self._to_carry = self._growth(), size
+        if self._growth.is_carrying:
             for visits in self.memory.visits.values():  # as the growth has to be shown again
                 visits.count = 0
         if self._is_losing:
@@ -363,11 +319,6 @@ class Pass:
         self._jumps += 1
         self.phase.shortened = self.memory.has_jumped = True
         self._begin_stretch(0)
-
-    def _is_only_garbage(self) -> bool:
-        """Whether what has grown is what Python would collect, as Keras's data sets are."""
-        gc.collect()
-        return self._shortening.figures()[0] < (self._live + self._lowest) / 2
 
     def _skip_items(self, count: int, end: float) -> int:
         """Has each feed skip the items of this many iterations, and returns how many they did."""

@@ -105,7 +105,7 @@ class Shortening:
 
     def given(self, inputs: Any) -> None:
         """Notes the shapes that a step is about to be given."""
-        if not self.ledger.is_empty and not self.is_in_a_step():
+        if not self.ledger.is_idle and not self.is_in_a_step():
             self.ledger.settle(self._live_bytes())
         if self._thread.passes:
             shapes = tuple(str(getattr(each, "shape", "")) for each in flatten(inputs))

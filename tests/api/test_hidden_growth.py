@@ -1,0 +1,99 @@
+"""Growth is carried, and only growth, where live memory also goes up and down."""
+
+import pytest
+from support import json_of, slow
+
+from tfmem.units import KIB, MIB
+
+TRAINING = """
+import collections, random, torch
+model = torch.nn.Linear(4096, 4096).cuda()
+optimizer, kept = torch.optim.Adam(model.parameters()), []
+random.seed(0)
+def step(rows=16):
+    optimizer.zero_grad()  # which frees more than a few hundred steps keep
+    outputs = model(torch.ones(rows, 4096, device="cuda"))
+    outputs.sum().backward()
+    optimizer.step()
+    return outputs.detach()
+def varied(): return step(random.choice([256, 1024, 4096]))
+def leak(): return torch.ones(16, 4096, device="cuda")  # 256 KiB
+"""
+# Each keeps 256 KiB at each of 100,000 steps.
+LEAKS = {
+    "gradients_freed": "for _ in range(100_000): step(); kept = kept, leak()",
+    "varied_batches": "for _ in range(100_000): outputs = varied(); kept.append(leak())",
+    "no_list_shows_it": """
+for _ in range(100_000): outputs = step(random.choice([16, 48])); kept = kept, leak()
+""",
+    "garbage": """
+for _ in range(100_000):
+    step(); cycle = [torch.ones(1024, 4096, device="cuda")]; cycle.append(cycle)
+    kept.append(leak())
+""",
+    "dict_in_epochs": """
+cache = {}
+for epoch in range(100):
+    for index in range(1000): outputs = varied(); cache[epoch, index] = leak()
+""",
+    "outputs_freed_on_return": """
+def epoch():
+    for _ in range(50_000): outputs = step(32_768); kept.append(leak())
+for _ in range(2): epoch()
+""",
+    "late_start": """
+for index in range(200_000):
+    outputs = varied()
+    if index >= 100_000: kept.append(leak())
+""",
+}
+HEALTHY = """
+for _ in range(10**5): outputs = varied()
+for _ in range(50):
+    for _ in range(4000): outputs = varied(); kept.append(leak())
+    kept = []
+kept = collections.deque(maxlen=2000)
+for _ in range(10**5): outputs = varied(); kept.append(leak())
+kept = []
+for _ in range(10**5):
+    outputs = step(4096); kept.append(leak())
+    if len(kept) == 9: kept.clear()
+"""
+IN_KERAS = """
+import random, keras, numpy as np
+model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4)])
+model.compile("sgd", "mse")
+x, kept = np.ones((32 * 100_000, 4), "float32"), []
+random.seed(0)
+class Keeper(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.latest = keras.ops.ones([random.choice([256, 1024, 4096]), 1024]) * 2
+        kept.append(keras.ops.ones([64, 1024]) * 2)
+model.fit(x, x, verbose=0, callbacks=[Keeper()])
+"""
+HURRIED = ("--json", "--card=t4", "--timeout=120", "train.py")
+
+
+def assert_runs_out(finished):
+    [run] = json_of(finished, status=3)["runs"]
+    assert [each["id"] for each in run["verdict_reasons"]] == ["will_run_out"]
+    assert run["script"]["growth"]["carried_bytes"] == pytest.approx(100_000 * 256 * KIB, rel=0.15)
+
+
+@pytest.mark.parametrize("kind", [*list(LEAKS)[:4], *slow(*list(LEAKS)[4:])])
+def test_a_leak_is_carried_whatever_else_comes_and_goes(run_source, with_torch, kind):
+    assert_runs_out(run_source(TRAINING + LEAKS[kind], *HURRIED, env=with_torch))
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", *slow("jax")])
+def test_so_is_that_of_a_callback(run_source, request, backend):
+    variables = request.getfixturevalue("with_jax") if backend == "jax" else {}
+    assert_runs_out(run_source(IN_KERAS, *HURRIED, env=variables | {"KERAS_BACKEND": backend}))
+
+
+def test_what_is_let_go_is_not_carried_on(run_source, with_torch):
+    [run] = json_of(run_source(TRAINING + HEALTHY, *HURRIED, env=with_torch))["runs"]
+    assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
+    plain, *others = (each["peak_bytes"] for each in run["script"]["phases"] if each["steps"])
+    more = [each - plain for each in others]
+    assert more == pytest.approx([1000 * MIB, 500 * MIB, 2 * MIB], abs=100 * MIB)

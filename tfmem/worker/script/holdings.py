@@ -1,0 +1,38 @@
+"""How much of the card the script's growing lists and dicts take in an iteration."""
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tfmem.keras_arguments import flatten
+
+
+class Holding(NamedTuple):
+    rate: float  # in bytes an iteration
+    witness: weakref.ref[Any]  # one of its tensors, which lives for as long as they are kept
+
+
+def holdings(gains: Iterable[tuple[list[Any], float]]) -> list[Holding]:
+    """Each of `gains` has the latest items, from the last back, and how many come an iteration."""
+    found, seen = list[Holding](), set[int]()
+    for items, often in gains:
+        seen.update(map(id, flatten(items[-1:])))  # as what every item shares takes no more room
+        new = {id(each): each for each in flatten(items[:-1]) if id(each) not in seen}
+        seen.update(new)
+        if size := sum(map(_bytes_on_card, new.values())):
+            largest = max(new.values(), key=_bytes_on_card)
+            found.append(Holding(size / (len(items) - 1) * often, weakref.ref(largest)))
+    return found
+
+
+def _bytes_on_card(value: Any) -> int:
+    kind = type(value)
+    if kind.__name__ == "ArrayImpl" and not value.is_deleted():  # JAX's
+        is_on_card = all(each.platform != "cpu" for each in value.devices())
+        return is_on_card * math.prod(value.sharding.shard_shape(value.shape)) * int(value.itemsize)
+    if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+        return int(value.is_cuda and value.numel() * value.element_size())
+    if kind.__name__ == "EagerTensor" and "GPU" in value.backing_device:
+        return int(math.prod(value.shape) * value.dtype.size)
+    return 0
