@@ -45,7 +45,7 @@ class Follower:
         self._deepest = math.inf  # at any moment since the pass before, as when gradients are freed
         self._inner = 0, 0  # what loops within it carried in each of the last two iterations
         self._rises = Rises()
-        self._to_carry: tuple[Growth, float, Sign | None] | None = None
+        self._to_carry: tuple[Growth, float, Sign | None, Sign | None] | None = None
         trend.drift.break_off()
 
     def observe(self, counters: Counters | None, has_turned: bool) -> None:
@@ -70,6 +70,7 @@ class Follower:
         if trend.drift.is_in_doubt or not trend.has_garbage:
             trend.drift.add(self.live + self._added, low)
         if self._ran == 1:
+            trend.garbage.begin_pass(self.live)
             return
         rises = self._rises
         trend.grows = rises.is_sure or (trend.grows and rises.rate > 0) or bool(trend.drift.rate)
@@ -84,7 +85,7 @@ class Follower:
         if not self._to_carry:
             return
         shortening, trend, drift = self._shortening, self._trend, self._trend.drift
-        (growth, size, sign), self._to_carry = self._to_carry, None
+        (growth, size, witness, inherited), self._to_carry = self._to_carry, None
         share = counters.share_kept() if counters else 1
         live, added, _ = shortening.figures()
         trend.is_bounded |= share < 1
@@ -92,7 +93,7 @@ class Follower:
         shed = max(self.live + self._added - live - added, 0) if share < 1 else 0
         grown = min(growth.bytes_each * self._ran, max(self._highest - self._lowest, 0))
         floor = min(self._deepest + grown / 2, live, drift.floor if drift.rate else math.inf)
-        sign = sign if sign and share == 1 else floor
+        sign = witness or (inherited if share == 1 else None) or floor
         ends = bool(growth.of) or share < 1 or self._loop.known_length < math.inf
         shortening.ledger.carry(growth, int(size * share) + shed, sign, shortening.watcher, ends)
 
@@ -136,7 +137,7 @@ class Follower:
             witnesses = (w for rate, w in held if rate >= _MOST_OF_IT * growth.bytes_each)
             is_inner = min(self._inner) >= _MOST_OF_IT * growth.bytes_each
             inherited = self._shortening.ledger.latest_sign if is_inner else None
-            self._to_carry = growth, size, next(witnesses, inherited)
+            self._to_carry = growth, size, next(witnesses, None), inherited
         drift.break_off()
         return is_rising or bool(size)
 

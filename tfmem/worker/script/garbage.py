@@ -28,12 +28,18 @@ class GarbageTest:
         self._rises = list[int]()
         self._hits = self._misses = self._tried_at = self._risen_at = 0
 
+    def begin_pass(self, live: int) -> None:
+        """What comes between two passes may be the garbage of an outer loop."""
+        self._live = live
+        if self._hits < _HITS:
+            self._hits, self._misses = 0, self._misses + self._hits
+
     def is_passed(self, live: int, read_live: Callable[[], int]) -> bool:
         """Is called after each iteration, and is true once at most."""
-        change, self._live = live - (self._live or live), live
+        change, self._live = live - self._live, live
         self._iterations += 1
         self._falls += change < -_LEAST_CHANGE
-        if self._hits == _HITS or self._misses == _MOST_MISSES:
+        if self._hits == _HITS or self._misses >= _MOST_MISSES:
             return False
         if change > _LEAST_CHANGE:
             self._rises.append(change)
