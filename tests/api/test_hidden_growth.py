@@ -41,6 +41,16 @@ def epoch():
     for _ in range(50_000): outputs = step(32_768); kept.append(leak())
 for _ in range(2): epoch()
 """,
+    "accumulation": """
+for index in range(100_000):
+    model(leak()).sum().backward(); kept.append(leak())
+    if index % 4 == 3: optimizer.step(); optimizer.zero_grad()
+""",
+    "branch_that_recurs": """
+for index in range(100_000):
+    step(); kept.append(leak())
+    if index % 50 == 0: step(512)
+""",
     "late_start": """
 for index in range(200_000):
     outputs = varied()

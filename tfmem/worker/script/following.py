@@ -99,11 +99,10 @@ class Follower:
 
     def is_worth_waiting_for(self, has_patience: bool) -> bool:
         """Whether only running on can tell how it grows, or whether that levels off."""
-        may_drift = self._trend.drift.is_worth_waiting_for(self._harmless_rate)
-        rises = self._rises
-        return (may_drift and has_patience) or (
-            rises.is_worth_waiting_for and (has_patience or not rises.is_sure)
-        )
+        rises, drift = self._rises, self._trend.drift
+        if drift.is_worth_waiting_for(self._harmless_rate) and has_patience:
+            return True
+        return rises.is_worth_waiting_for and (has_patience or not (rises.is_sure or drift.rate))
 
     def has_only_seen_garbage(self, has_patience: bool) -> bool:
         """Whether what has grown is what Python would collect, as Keras's data sets are."""

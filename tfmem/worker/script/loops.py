@@ -175,6 +175,8 @@ class Pass:
         is_near_the_end = self.known_length - self.index <= self._tail
         if self.runs_whole or is_near_the_end or (is_waiting and self._half <= 1):
             self._half = 0
+            if is_waiting and not self._has_patience:
+                self.turns.count_visits()
             return False
         if counters:
             counters.note_resets(self.index)
@@ -235,6 +237,9 @@ class Pass:
         if turn is None and target == stop and self._landings and end - self.index <= HORIZON:
             turn = self.turns.last(self.index, stop, end)
         self._jump((target if turn is None else turn - 1) - self.index, known_end)
+        if turn is None and self._growth.is_carrying:
+            for visits in self.memory.visits.values():  # as the growth has to be shown again
+                visits.count = 0
         return False
 
     @property
@@ -310,9 +315,6 @@ class Pass:
             shortening.not_reached[f"every turn of the branch at {condition}"] = None
         if counters:
             counters.move(count, is_endless=end == math.inf)
-        if self._growth.is_carrying:
-            for visits in self.memory.visits.values():  # as the growth has to be shown again
-                visits.count = 0
         if self._is_losing:
             shortening.facts.lost_steps = (shortening.facts.lost_steps or 0) + count
         self.index = self.landed_at = self.index + count

@@ -69,6 +69,11 @@ class Turns:
                 index,
             )
 
+    def count_visits(self) -> None:
+        """For an iteration in which memory grew, so that no arm can be seen to leave the same."""
+        for way in self._taken:
+            self._visits[way].count += 1
+
     def _ways(self) -> Iterator[tuple[Forecast, Way]]:
         for condition, forecast in self.forecasts.items():
             yield from ((forecast, (condition, answer)) for answer in (False, True))
