@@ -34,7 +34,7 @@ for _ in range(100_000):
     "dict_in_epochs": """
 cache = {}
 for epoch in range(100):
-    for index in range(1000): outputs = varied(); cache[epoch, index] = leak()
+    for index in range(1000): outputs = varied(); cache[epoch, index] = leak(), cache
 """,
     "outputs_freed_on_return": """
 def epoch():

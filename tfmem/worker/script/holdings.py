@@ -2,10 +2,10 @@
 
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tfmem.keras_arguments import flatten
+_DEEPEST = 3
 
 
 class Holding(NamedTuple):
@@ -17,13 +17,22 @@ def holdings(gains: Iterable[tuple[list[Any], float]]) -> list[Holding]:
     """Each of `gains` has the latest items, from the last back, and how many come an iteration."""
     found, seen = list[Holding](), set[int]()
     for items, often in gains:
-        seen.update(map(id, flatten(items[-1:])))  # as what every item shares takes no more room
-        new = {id(each): each for each in flatten(items[:-1]) if id(each) not in seen}
+        seen.update(map(id, _leaves(items[-1:])))  # as what every item shares takes no more room
+        new = {id(each): each for each in _leaves(items[:-1]) if id(each) not in seen}
         seen.update(new)
         if size := sum(map(_bytes_on_card, new.values())):
             largest = max(new.values(), key=_bytes_on_card)
             found.append(Holding(size / (len(items) - 1) * often, weakref.ref(largest)))
     return found
+
+
+def _leaves(nest: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """It goes only so deep, as an item may hold itself or all those before it."""
+    if not isinstance(nest, list | tuple | dict):
+        yield nest
+    elif depth:
+        for each in dict.values(nest) if isinstance(nest, dict) else nest:
+            yield from _leaves(each, depth - 1)
 
 
 def _bytes_on_card(value: Any) -> int:
@@ -32,7 +41,9 @@ def _bytes_on_card(value: Any) -> int:
         is_on_card = all(each.platform != "cpu" for each in value.devices())
         return is_on_card * math.prod(value.sharding.shard_shape(value.shape)) * int(value.itemsize)
     if kind.__name__ == "Tensor" and kind.__module__ == "torch":
-        return int(value.is_cuda and value.numel() * value.element_size())
+        if not value.is_cuda or str(value.layout) != "torch.strided":
+            return 0
+        return int(min(value.numel() * value.element_size(), value.untyped_storage().nbytes()))
     if kind.__name__ == "EagerTensor" and "GPU" in value.backing_device:
         return int(math.prod(value.shape) * value.dtype.size)
     return 0
