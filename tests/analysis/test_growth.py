@@ -24,8 +24,9 @@ def host_rate(rise_at):
         (lambda step: 2 * MIB + 60 * MIB * (step in (90, 100, 102, 104)), 2),
         (lambda step: 4096 + 20 * MIB * (step % 10 == 0), 2),
         (lambda step: 4096 + 300 * MIB * (step == 100), 0),
+        (lambda step: MIB - 50 * MIB * (step in (60, 110)), 0),
     ],
-    ids=["a leak beside a few jumps", "a leak at every tenth step", "one jump"],
+    ids=["a leak beside a few jumps", "a leak at every tenth step", "one jump", "a saw"],
 )
 def test_only_what_recurs_is_a_leak(rise_at, mib):
     assert host_rate(rise_at) == pytest.approx(mib, rel=0.05)

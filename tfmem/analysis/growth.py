@@ -31,6 +31,8 @@ def _without_jumps(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
     jumps = {at for at, rise in enumerate(rises) if abs(rise) > _JUMP * usual}
     if len({at * _PARTS // len(rises) for at in jumps}) == _PARTS:
         return points
+    if sum(rises[at] < 0 for at in jumps) > 1:  # as the collector gives back what had risen
+        jumps = {at for at in jumps if rises[at] > 0}
     steady = (usual if at in jumps else rise for at, rise in enumerate(rises))
     sizes = itertools.accumulate(steady, initial=points[0][1])
     return [(step, size) for (step, _), size in zip(points, sizes, strict=True)]
