@@ -101,6 +101,18 @@ def test_so_is_that_of_a_callback(run_source, request, backend):
     assert_runs_out(run_source(IN_KERAS, *HURRIED, env=variables | {"KERAS_BACKEND": backend}))
 
 
+def test_so_are_tensors_in_objects_beneath_batches_far_larger(run_source, with_torch):
+    source = f"""{TRAINING}
+class Record:
+    def __init__(self, value): self.value = value
+for _ in range(100_000):
+    outputs = step(random.choice([512, 8192, 65_536])); kept.append(Record(leak()))
+"""
+    [run] = json_of(run_source(source, *HURRIED, env=with_torch), status=3)["runs"]
+    assert run["verdict"] == "does_not_fit"
+    assert run["script"]["growth"]["bytes_each"] == pytest.approx(256 * KIB, rel=0.02)
+
+
 def test_what_is_let_go_is_not_carried_on(run_source, with_torch):
     [run] = json_of(run_source(TRAINING + HEALTHY, *HURRIED, env=with_torch))["runs"]
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])

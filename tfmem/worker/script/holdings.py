@@ -1,8 +1,10 @@
 """How much of the card the script's growing lists and dicts take in an iteration."""
 
+import gc
 import math
 import weakref
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 _DEEPEST = 3
@@ -27,11 +29,11 @@ def holdings(gains: Iterable[tuple[list[Any], float]]) -> list[Holding]:
 
 
 def _leaves(nest: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """It goes only so deep, as an item may hold itself or all those before it."""
-    if not isinstance(nest, list | tuple | dict):
+    """Its tensors on the card. It goes only so deep, as an item may hold itself."""
+    if _bytes_on_card(nest):
         yield nest
-    elif depth:
-        for each in dict.values(nest) if isinstance(nest, dict) else nest:
+    elif depth and not (callable(nest) or isinstance(nest, ModuleType)):
+        for each in gc.get_referents(nest):
             yield from _leaves(each, depth - 1)
 
 
