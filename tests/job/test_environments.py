@@ -52,9 +52,8 @@ def test_an_environment_with_only_jax_gives_the_same_peak_as_tfmems_own(measure,
     assert [installed(each, python) for each in ("msgspec", "tensorflow", "psutil")] == [None] * 3
     there, here = measure("jax", f"--python={python}"), measure("jax", env=with_jax)
     assert (there["verdict"], there["verdict_reasons"]) == ("fits", [])
-    # Keras hands a step's results to another thread, which may still hold those few scalars.
     for figure in ("peak_bytes", "peak_range_bytes", "peak"):
-        assert there["devices"][0][figure] == pytest.approx(here["devices"][0][figure], abs=1024)
+        assert there["devices"][0][figure] == here["devices"][0][figure]
     assert f"JAX {installed('jax', python)}" in details_of(there)
 
 

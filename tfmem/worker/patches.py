@@ -151,6 +151,7 @@ TARGETS = {
         for kind in ("train", "test", "predict")
         for edge in ("begin", "end")
     },
+    "hand_over_results": ["keras:callbacks.CallbackList._async_dispatch"],
     "start_torch": ["torch._C:_cuda_init"],
     "limit_torch": ["torch._C:_cuda_setMemoryFraction"],
     "reset_torch_peak": ["torch._C:_cuda_resetPeakMemoryStats", _NEWER_RESET],
@@ -197,7 +198,7 @@ _OPTIONAL = {_OLDER_VJP, _NEWER_RESET} | {
     target
     for name in (
         *("quantize_groups_on_host", "pack_on_host", "feed_trainer", "gather_ranks"),
-        *("start_jax", "make_jitted", "join_hosts", "initialize_on_jax"),
+        *("start_jax", "make_jitted", "join_hosts", "initialize_on_jax", "hand_over_results"),
     )
     for target in TARGETS[name]
 }

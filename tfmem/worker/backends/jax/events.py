@@ -1,5 +1,6 @@
 """Telling a script's monitor what happens on JAX."""
 
+import concurrent.futures
 import functools
 from typing import Any
 
@@ -28,6 +29,7 @@ class ScriptWatcher:
         KerasSteps(events, self.backend.name, self._wait_for)
         self._finder = StepFinder(events, self.backend, self._wait_for)
         patch("compile_jax", self._on_compile)
+        patch("hand_over_results", self._on_hand_over)
         patch("start_jax_profiler", self._on_own_profile)
         patch("stop_jax_profiler", self._on_own_profile_ended)
         self._counts = Counts(events) if self._simulated else None
@@ -79,6 +81,15 @@ class ScriptWatcher:
         finally:
             self._finder.compilations += 1
             self._events.found_new_work()
+
+    def _on_hand_over(self, call: Call) -> None:
+        """Keras runs callbacks on other threads, which hold a step's results until they get to it.
+
+        On a busy machine those scalars would add to the peak, and be taken for variables.
+        """
+        call()
+        if self._simulated or self.backend.is_tracing:
+            concurrent.futures.wait(call.arguments[0]._futures)
 
     def _on_own_profile(self, call: Call) -> None:
         jax.devices()  # which starts JAX, and so tfmem's own trace
