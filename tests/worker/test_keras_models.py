@@ -53,6 +53,24 @@ def test_a_function_in_a_plan(tmp_path):
     assert row["max_tokens"] is None
 
 
+MANY_INPUTS = """
+import keras
+
+def build():
+    types = ["float32", "float16", "int64", "uint8"] * 8
+    inputs = [keras.Input((1024,), dtype=each) for each in types]
+    added = keras.layers.Add()([keras.ops.cast(each, "float32") for each in inputs])
+    return keras.Model(inputs, keras.layers.Dense(1)(added))
+"""
+
+
+def test_the_cpu_counts_every_input_wherever_numpy_put_it(tmp_path):
+    (tmp_path / "nets.py").write_text(MANY_INPUTS)
+    flags = ("--model=nets:build", "--device=cpu", "--mode=infer", "--batch_size=4", "--json")
+    [run] = json_of(tfmem_command("diagnose", *flags, cwd=tmp_path))["runs"]
+    assert run["devices"][0]["peak"]["inputs"] >= 8 * 4 * 1024 * (4 + 2 + 8 + 1)
+
+
 HUNGRY_ON_FIXED_SHAPES = """
 import keras
 import tensorflow as tf

@@ -13,12 +13,21 @@ def make_strategy(devices: Sequence[str], sharding: str) -> Any:
     return tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()
 
 
+def _counted_on_cpu(array: Any) -> Any:
+    """A tensor in the allocator's memory. tf.constant may borrow NumPy's, which is not counted."""
+    dtype = tf.as_dtype(array.dtype)
+    if dtype in (tf.string, tf.uint32, tf.uint64):  # which cannot be decoded
+        return tf.constant(array)
+    return tf.reshape(tf.io.decode_raw(array.tobytes(), dtype), array.shape)
+
+
 def place_batch(batch: Batch, devices: Sequence[str]) -> list[Batch]:
     """The batch as tensors, with a copy on each device."""
     copies = []
     for device in devices:
+        place = _counted_on_cpu if device == "CPU:0" else tf.constant
         with tf.device(device):
-            copies.append(tf.nest.map_structure(tf.constant, batch))
+            copies.append(tf.nest.map_structure(place, batch))
     return copies
 
 
