@@ -87,3 +87,62 @@ def test_keras_on_jax_leaves_two_batches_only_if_it_stops_short_of_the_data(
         assert garbage_of(result).most_bytes == pytest.approx(200 * 2 * 2 * MIB, rel=0.2)
     else:
         assert result["devices"][0]["peak_bytes"] < 8 * 2 * MIB
+
+
+DROPS_A_TRAINER = """
+    import gc, sys, keras
+    class Trainer:
+        def __init__(self):
+            self.weights, self.hook = keras.ops.zeros([1 << 15, 1 << 15]), self.step
+        def step(self):
+            pass
+    def train():
+        for step in range(300):
+            x = keras.ops.zeros([64 * (1 + step % 4), 1024])
+            model.train_on_batch(x, x)
+    model = keras.Sequential([keras.Input([1024]), keras.layers.Dense(1024)])
+    model.compile("sgd", "mse")
+    first = Trainer()
+    if "young" not in sys.argv:
+        train()
+    del first
+    if "collects" in sys.argv:
+        gc.collect()
+    words = [[n] for n in range(10_000 if "young" in sys.argv else 1_000_000)]
+    if "trains" in sys.argv:
+        train()
+    if "ends" not in sys.argv:
+        second = Trainer()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "words", "reasons"),
+    [
+        ("torch", "trains", ["uncollected"]),
+        ("torch", "young", ["uncollected"]),
+        ("torch", "collects trains", []),
+        ("torch", "ends", []),
+        ("tensorflow", "trains", ["uncollected"]),
+        ("jax", "allocates", ["uncollected"]),
+        pytest.param("tensorflow", "collects trains", [], marks=pytest.mark.slow),
+        pytest.param("jax", "ends", [], marks=pytest.mark.slow),
+    ],
+)
+def test_fitting_only_because_the_collector_happened_to_run_is_a_doubt(
+    run_source, request, backend, words, reasons
+):
+    variables = {} if backend == "tensorflow" else request.getfixturevalue(f"with_{backend}")
+    variables = variables | {"KERAS_BACKEND": backend}
+    flags = ("--json", "--card=8GiB@7.5", "train.py", *words.split())
+    [result] = json_of(run_source(DROPS_A_TRAINER, *flags, env=variables))["runs"]
+    assert [each["id"] for each in result["verdict_reasons"]] == reasons
+    assert result["devices"][0]["peak_bytes"] == pytest.approx(4096 * MIB, rel=0.02)
+
+
+def test_a_dropped_model_that_leaves_room_is_a_finding(run_source, with_torch):
+    variables = with_torch | {"KERAS_BACKEND": "torch"}
+    finished = run_source(DROPS_A_TRAINER, "--card=t4", "train.py", "trains", env=variables)
+    text = " ".join(finished.stdout.split())
+    assert "fits on a simulated t4" in text
+    assert "the peak can be up to 4.0 GiB higher (assumed), as what it has dropped" in text

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
-from tfmem.analysis.verdict import HOW_TO_COLLECT, is_need_whole, verdict_of
+from tfmem.analysis.verdict import is_need_whole, uncollected, verdict_of
 from tfmem.capture.records import Capture
 from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.capture.workload import FRAMEWORKS
@@ -252,15 +252,13 @@ def _of_leak(capture: Capture, leak: Leak, live: int) -> str:
 
 def reference_cycle(capture: Capture) -> Iterator[Finding]:
     """Where that could fill the card, the verdict says it."""
-    garbage = _script(capture).garbage
-    if not garbage or garbage.most_bytes < LEAST_AT_STAKE:
-        return
-    if not verdict_of(capture).has("uncollected"):
+    waiting, cause, fix = uncollected(_script(capture))
+    if waiting >= LEAST_AT_STAKE and not verdict_of(capture).has("uncollected"):
         text = (
-            f"In a real run the peak can be up to {format_size(garbage.most_bytes)} higher "
-            f"(assumed), as {garbage}. {HOW_TO_COLLECT}"
+            f"In a real run the peak can be up to {format_size(waiting)} higher "
+            f"(assumed), as {cause}. {fix}"
         )
-        yield Finding("reference_cycle", text, garbage.most_bytes)
+        yield Finding("reference_cycle", text, waiting)
 
 
 def _how_to_trace_once(capture: Capture) -> str:

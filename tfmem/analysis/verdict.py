@@ -14,8 +14,6 @@ from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_a
 from tfmem.text import join_words, plural
 from tfmem.units import GIB, format_mib, format_share, format_size
 
-HOW_TO_COLLECT = "Call `gc.collect()` in that loop, or break the reference cycle."
-
 _MOST_NAMED = 3
 _SAME_END = 0.05  # between where growth was forecast to end and where it was run to
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
@@ -75,6 +73,16 @@ def growth_to_blame(capture: Capture) -> Growth | None:
     """The growth that filled the pool, for which a smaller batch is no cure."""
     growth, room = capture.script and capture.script.growth, evidence_of(capture).room
     return growth if growth and room and growth.has_filled(room) else None
+
+
+def uncollected(script: ScriptFacts) -> tuple[int, str, str]:
+    """What Python's collector could add to a real run's peak, with the main cause and its fix."""
+    in_loop, early = script.garbage.most_bytes if script.garbage else 0, script.freed_early_bytes
+    if in_loop >= early:
+        fix = "Call `gc.collect()` in that loop, or break the reference cycle."
+        return in_loop + early, str(script.garbage), fix
+    cause = "what it has dropped stays on the card until Python's garbage collector runs"
+    return in_loop + early, cause, "Call `gc.collect()` after dropping a model or its tensors."
 
 
 def evidence_of(capture: Capture) -> Evidence:
@@ -250,13 +258,10 @@ def _doubts_of_script(evidence: Evidence) -> Iterator[Reason]:
             f"its memory grew by {format_size(rates[0])} a step and its loops were shortened",
             "Stop the growth, or run every step by giving --steps a number beyond the last.",
         )
-    garbage = script.garbage
-    if garbage and evidence.room and 0 <= evidence.room - evidence.most_needed < garbage.most_bytes:
-        yield Reason(
-            "uncollected",
-            f"{garbage}, and up to {format_size(garbage.most_bytes)} (assumed) could be waiting",
-            HOW_TO_COLLECT,
-        )
+    waiting, cause, fix = uncollected(script)
+    if evidence.room and 0 <= evidence.room - evidence.most_needed < waiting:
+        text = f"{cause}, and up to {format_size(waiting)} (assumed) could be waiting"
+        yield Reason("uncollected", text, fix)
     if evidence.room and evidence.peak * script.calls_at_once > evidence.room >= evidence.peak:
         yield Reason(
             "threads_overlap",

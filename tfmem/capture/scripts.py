@@ -296,6 +296,7 @@ class ScriptFacts(Struct, kw_only=True, omit_defaults=True):
     growth: Growth | None = None
     carries_growth: bool = False  # to a shortened loop's end, which the first releases did not
     garbage: Garbage | None = None
+    freed_early_bytes: int = 0  # by Python's collector, which a real run may hold at its peak
     forced_branches: list[str] = field(default_factory=list)  # whose conditions rest on results
     clues: Clues = field(default_factory=Clues)
 

@@ -29,6 +29,7 @@ from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call, EnoughSteps, guarded
 from tfmem.worker.events import SETUP, Batches, Watcher
 from tfmem.worker.script import feeds
+from tfmem.worker.script.early_frees import EarlyFrees
 from tfmem.worker.script.padding import padding
 from tfmem.worker.script.phases import Phases, place_of_call, place_of_loop
 from tfmem.worker.script.sampling import Sampler, host_bytes
@@ -78,6 +79,11 @@ class Monitor:
         self.watcher: Watcher = part_of(backend, "events").ScriptWatcher(self, job)
         self._cannot_reset = backend != "tensorflow"  # its count of the peak, for each phase
         self.models: Sequence[Any] = ()  # once it has finished
+        self.early_frees = EarlyFrees(
+            facts,
+            lambda: self._figures() if self._simulated and self.is_measuring else None,
+            frees_in_line=backend == "torch",
+        )
         if self.shortening:
             self.shortening.watcher = self.watcher
         if hasattr(os, "register_at_fork"):
@@ -243,6 +249,7 @@ class Monitor:
             if not self.is_measuring:
                 return
             self.facts.release = None  # as the pool is in use again
+            self.early_frees.stepped()
             phase = self._phases.step(training)
             self._record_step(phase, training)
         if self.shortening:
@@ -322,6 +329,7 @@ class Monitor:
         error = error if outcome_of(error) else unraised or error
         self._tracer.give_way(completed=error is None)
         facts.phases = self._phases.finish(in_step=self.stretch != SETUP)
+        self.early_frees.look()
         self.is_measuring = False
         numbers = {id(phase): number for number, phase in enumerate(facts.phases)}
         for reading, phase in self._in_calls:

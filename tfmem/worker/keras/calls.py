@@ -58,7 +58,7 @@ class KerasCalls:
             patch(kind, functools.partial(self._on_call, kind))
         patch("end_epoch", self._on_epoch_end)
         patch("clear_session", self._on_release)
-        patch("collect_garbage", self._on_release)
+        patch("collect_garbage", self._on_collection)
         layer_calls.listen(self._on_layer)
 
     def _on_call(self, kind: PhaseKind, call: Call) -> Any:
@@ -102,6 +102,12 @@ class KerasCalls:
         call()
         for monitor in self._monitors.values():
             monitor.epoch_ended()
+
+    def _on_collection(self, call: Call) -> Any:
+        result = self._on_release(call)
+        for monitor in self._monitors.values():
+            monitor.early_frees.script_collected(call.get(0, "generation"))
+        return result
 
     def _on_release(self, call: Call) -> Any:
         result, place = call(), place_of_call()

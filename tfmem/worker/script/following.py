@@ -1,6 +1,5 @@
 """Following live memory through one pass of a loop, so that a jump can carry its growth on."""
 
-import gc
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ from tfmem.capture.scripts import Growth
 from tfmem.structs import replace
 from tfmem.worker.script.counters import Counters
 from tfmem.worker.script.drift import Drift
-from tfmem.worker.script.garbage import GarbageTest, note_garbage
+from tfmem.worker.script.garbage import GarbageTest, collect, note_garbage
 from tfmem.worker.script.growth import SLIGHT, SURE, Rises, Sign
 from tfmem.worker.script.holdings import holdings
 from tfmem.worker.script.leak_search import what_is_piling_up
@@ -56,7 +55,7 @@ class Follower:
             trend.drift.is_in_doubt = True
             trend.drift.break_off()
         if trend.has_garbage and trend.drift.is_in_doubt:
-            gc.collect()
+            collect()
         self.carry(counters)
         if trend.is_bounded:
             self._rises, trend.drift = Rises(), Drift()
@@ -111,7 +110,7 @@ class Follower:
         is_clean = trend.has_garbage and trend.drift.is_in_doubt
         if is_clean or not (is_rising or trend.drift.rate > SLIGHT):
             return False
-        gc.collect()
+        collect()
         grown = self.live - self._lowest if is_rising else trend.drift.rise
         if self.live - self._shortening.figures()[0] <= grown / 2:
             return False

@@ -5,6 +5,7 @@ its highest. So the run shows how much each iteration leaves, but not how much c
 """
 
 import gc
+import inspect
 import math
 import statistics
 import time
@@ -15,9 +16,12 @@ from tfmem.units import KIB
 
 _LEAST_CHANGE, _FEWEST_RISES, _LATEST_FIRST_TRY = 16 * KIB, 3, 8
 _HITS, _MOST_MISSES = 2, 4  # as what the first collection frees may date from before the loop
-_SETTLING = 0.01  # seconds, for what the framework's own threads are about to free
+SETTLING = 0.01  # seconds, for what the framework's own threads are about to free
 # Python waits for this many new objects before it collects, and a cycle is at least one of them.
 _LONGEST_WAIT = gc.get_threshold()[0]
+
+WHOLE = 2  # the generation whose collection goes through every object
+collect = inspect.unwrap(gc.collect)  # which is not taken for a call of the script's own
 
 
 class GarbageTest:
@@ -47,10 +51,10 @@ class GarbageTest:
         # What one iteration made is often held until the next has replaced it.
         if not self._is_due or self._iterations < self._tried_at + 2:
             return False
-        time.sleep(_SETTLING)
+        time.sleep(SETTLING)
         before, self._tried_at = read_live(), self._iterations
         # A whole collection is slow, and frees old things that a real run might still hold.
-        gc.collect(2 if self._hits or len(self._rises) > 2 * self._falls else 1)
+        collect(WHOLE if self._hits or len(self._rises) > 2 * self._falls else 1)
         self._live = read_live()
         is_hit = before - self._live > self.usual_rise / 2
         self._hits, self._misses = self._hits + is_hit, self._misses + (not is_hit)
