@@ -108,7 +108,7 @@ def out_of_memory(weights, activations, batch):
 @pytest.mark.parametrize(
     ("capture", "said", "offers_a_batch"),
     [
-        (out_of_memory(4, 16, 32), "16.0 GiB depends on the batch.", True),
+        (out_of_memory(4, 16, 32), "up to 16.0 GiB depends on the batch.", True),
         (out_of_memory(16, 1, 32), "so no smaller batch would fit", False),
         (out_of_memory(12, 16, 4), "so no smaller batch would fit", False),
         (out_of_memory(4, 16, 1), "The batch is 1 already", False),

@@ -128,4 +128,4 @@ def _of_batch(capture: Capture, cause: Finding | None) -> Iterator[str]:
         yield "The batch is 1 already."
     elif size is not None:
         futile = "" if smaller_batch_may_fit(capture) else ", so no smaller batch would fit"
-        yield f"Of the need, {format_size(size)} depends on the batch{futile}."
+        yield f"Of the need, up to {format_size(size)} depends on the batch{futile}."
