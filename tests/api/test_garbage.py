@@ -111,7 +111,9 @@ DROPS_A_TRAINER = """
     words = [[n] for n in range(10_000 if "young" in sys.argv else 1_000_000)]
     if "trains" in sys.argv:
         train()
-    if "ends" not in sys.argv:
+    if "briefly" in sys.argv:
+        keras.ops.zeros([15 << 11, 1 << 15])
+    elif "ends" not in sys.argv:
         second = Trainer()
 """
 
@@ -125,6 +127,10 @@ DROPS_A_TRAINER = """
         ("torch", "ends", []),
         ("tensorflow", "trains", ["uncollected"]),
         ("jax", "allocates", ["uncollected"]),
+        ("torch", "briefly", ["uncollected"]),
+        ("tensorflow", "briefly", ["uncollected"]),
+        pytest.param("jax", "briefly", ["uncollected"], marks=pytest.mark.slow),
+        pytest.param("tensorflow", "ends", [], marks=pytest.mark.slow),
         pytest.param("tensorflow", "collects trains", [], marks=pytest.mark.slow),
         pytest.param("jax", "ends", [], marks=pytest.mark.slow),
     ],

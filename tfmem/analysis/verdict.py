@@ -78,7 +78,7 @@ def growth_to_blame(capture: Capture) -> Growth | None:
 def uncollected(script: ScriptFacts) -> tuple[int, str, str]:
     """What Python's collector could add to a real run's peak, with the main cause and its fix."""
     in_loop, early = script.garbage.most_bytes if script.garbage else 0, script.freed_early_bytes
-    if in_loop >= early:
+    if script.garbage and in_loop >= early:
         fix = "Call `gc.collect()` in that loop, or break the reference cycle."
         return in_loop + early, str(script.garbage), fix
     cause = "what it has dropped stays on the card until Python's garbage collector runs"

@@ -80,9 +80,7 @@ class Monitor:
         self._cannot_reset = backend != "tensorflow"  # its count of the peak, for each phase
         self.models: Sequence[Any] = ()  # once it has finished
         self.early_frees = EarlyFrees(
-            facts,
-            lambda: self._figures() if self._simulated and self.is_measuring else None,
-            frees_in_line=backend == "torch",
+            facts, self.live_bytes, self.watcher.work_done, frees_in_line=backend == "torch"
         )
         if self.shortening:
             self.shortening.watcher = self.watcher
@@ -104,6 +102,8 @@ class Monitor:
         self._sampler = Sampler(self._folder, self.session, self.facts)
         self._tracer = Tracer(self.session, self._end_reading, self.watcher)
         self.is_measuring = True
+        if self._simulated:
+            self.early_frees.watch()
         atexit.register(self._unraised_error)  # so that it runs before the framework's own handler
         if not (self._simulated and self.watcher.sees_every_step):
             threading.Thread(target=guarded(self._look_on, "long_work"), daemon=True).start()
@@ -249,7 +249,7 @@ class Monitor:
             if not self.is_measuring:
                 return
             self.facts.release = None  # as the pool is in use again
-            self.early_frees.stepped()
+            self.early_frees.look(has_stepped=True)
             phase = self._phases.step(training)
             self._record_step(phase, training)
         if self.shortening:
@@ -315,6 +315,7 @@ class Monitor:
 
     def _wait_for_the_device(self) -> BaseException | None:
         self._has_ended = True
+        self.early_frees.look()  # first, as waiting may itself use the card
         return self.watcher.unraised_error() if self.is_measuring else None
 
     def discard(self) -> None:
@@ -329,7 +330,6 @@ class Monitor:
         error = error if outcome_of(error) else unraised or error
         self._tracer.give_way(completed=error is None)
         facts.phases = self._phases.finish(in_step=self.stretch != SETUP)
-        self.early_frees.look()
         self.is_measuring = False
         numbers = {id(phase): number for number, phase in enumerate(facts.phases)}
         for reading, phase in self._in_calls:

@@ -16,19 +16,27 @@ _MOST_WAITS = 100
 
 
 class EarlyFrees:
-    """`read` gives what is live and the peak, or None while nothing is being measured.
+    """`read_live` gives None while nothing is being measured.
 
     Only whole collections are counted unless the framework `frees_in_line`. The others free memory
     on threads of their own, and their tracing sets off small collections in a real run too.
     """
 
     def __init__(
-        self, facts: ScriptFacts, read: Callable[[], tuple[int, int] | None], frees_in_line: bool
+        self,
+        facts: ScriptFacts,
+        read_live: Callable[[], int | None],
+        work_done: Callable[[], int],
+        frees_in_line: bool,
     ) -> None:
-        self._facts, self._read, self._frees_in_line = facts, read, frees_in_line
-        self._live = self._peak = 0  # as the latest collection began
+        self._facts, self._read_live, self._work_done = facts, read_live, work_done
+        self._frees_in_line = frees_in_line
+        self._live = 0  # as the latest collection began
+        self._work = 0  # when the collector last freed something
         # Small collections are frequent in a real run too, so only the largest of them counts.
         self._by_whole = self._by_small = 0
+
+    def watch(self) -> None:
         gc.callbacks.append(guarded(self._on_collection, "collector"))
 
     def script_collected(self, generation: int | None) -> None:
@@ -36,37 +44,32 @@ class EarlyFrees:
         if generation in (None, WHOLE):
             self._by_whole = self._by_small = 0
 
-    def stepped(self) -> None:
-        self._note(self._by_whole + self._by_small)
-
-    def look(self) -> None:
-        """Notes by how much a real run could have passed the peak, outside any step."""
-        if figures := self._read():
-            (live, peak), held = figures, self._by_whole + self._by_small
-            self._note(held if peak > self._peak else live + held - peak)
-            self._live, self._peak = figures
-
-    def _note(self, size: int) -> None:
-        self._facts.freed_early_bytes = max(self._facts.freed_early_bytes, size)
+    def look(self, has_stepped: bool = False) -> None:
+        """What was freed early counts once the framework has done anything more."""
+        held = self._by_whole + self._by_small
+        if held <= self._facts.freed_early_bytes or self._read_live() is None:
+            return
+        if has_stepped or self._work_done() != self._work:
+            self._facts.freed_early_bytes = held
 
     def _on_collection(self, stage: str, about: dict[str, int]) -> None:
         is_whole = about["generation"] == WHOLE
         if not (is_whole or self._frees_in_line):
             return
         if stage == "start":
-            if not self._frees_in_line:
-                self._settle()
             self.look()
-        elif about["collected"] and (figures := self._read()):
-            freed = max(self._live - figures[0], 0)
-            self._by_whole += freed if is_whole else 0
-            self._by_small = max(self._by_small, 0 if is_whole else freed)
+            self._live = (self._read_live() if self._frees_in_line else self._settled()) or 0
+        elif about["collected"] and (live := self._read_live()) is not None and live < self._live:
+            self._by_whole += self._live - live if is_whole else 0
+            self._by_small = max(self._by_small, 0 if is_whole else self._live - live)
+            self._work = self._work_done()
 
-    def _settle(self) -> None:
+    def _settled(self) -> int | None:
         """Waits for a step that is under way, whose frees are not the collector's."""
-        for _ in range(_MOST_WAITS):
-            if not (before := self._read()):
-                return
+        live = self._read_live()
+        for _ in range(_MOST_WAITS if live else 0):
             time.sleep(SETTLING)
-            if self._read() == before:
-                return
+            before, live = live, self._read_live()
+            if live == before:
+                break
+        return live

@@ -1,6 +1,7 @@
 """Telling a script's monitor what happens on TensorFlow."""
 
 import gc
+import itertools
 import json
 import os
 from typing import Any
@@ -31,6 +32,7 @@ class ScriptWatcher:
         gc.freeze()  # so that a search for leaks need not go through TensorFlow's own objects
         self._events, self._on_card = events, job.kind != "cpu"
         self._finder, self._big_inputs = StepFinder(events), BigInputs()
+        self._looks = itertools.count()
         self.backend = Backend(follows_lines=True)
         assert self.backend.sites
         self.backend.sites.mark_eager_ops()
@@ -48,7 +50,8 @@ class ScriptWatcher:
             eager.install(events.paused_between_ops)
 
     def work_done(self) -> int:
-        return int(ops.uid())  # every eager tensor takes a number from this counter
+        # Every eager tensor takes a number from this counter, and so does each look at it.
+        return int(ops.uid()) - next(self._looks)
 
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
