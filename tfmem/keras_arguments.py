@@ -8,13 +8,21 @@ KERAS_BATCH_SIZE = 32  # where `fit`, `evaluate` or `predict` is given none
 
 
 def flatten(nest: Any) -> list[Any]:
-    if isinstance(nest, Mapping):
-        nest = list(nest.values())
-    return (
-        [leaf for each in nest for leaf in flatten(each)]
-        if isinstance(nest, list | tuple)
-        else [nest]
-    )
+    """The leaves, in order. Once a container is found inside itself, none is opened again."""
+    leaves, path, opened, is_cyclic = [], {0: iter([nest])}, {}, False
+    while path:
+        for each in next(reversed(path.values())):
+            if not isinstance(each, list | tuple | Mapping):
+                leaves.append(each)
+                continue
+            is_cyclic |= id(each) in path
+            if not (is_cyclic and id(each) in opened):
+                opened[id(each)] = each  # kept, so that no other takes its identity
+                path[id(each)] = iter(list(each.values()) if isinstance(each, Mapping) else each)
+                break
+        else:
+            path.popitem()
+    return leaves
 
 
 def by_name(

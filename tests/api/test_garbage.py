@@ -152,3 +152,20 @@ def test_a_dropped_model_that_leaves_room_is_a_finding(run_source, with_torch):
     text = " ".join(finished.stdout.split())
     assert "fits on a simulated t4" in text
     assert "the peak can be up to 4.0 GiB higher (assumed), as what it has dropped" in text
+
+
+def test_a_batch_that_holds_itself_is_garbage_and_breaks_no_hook(run_source, with_torch):
+    source = """
+        import torch
+        model = torch.nn.Linear(1024, 1024).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(500):
+            batch = {"x": torch.zeros(64, 1024, device="cuda")}
+            batch["all"] = batch
+            model(batch["x"]).sum().backward()
+            optimizer.step()
+    """
+    finished = run_source(source, "--json", "--card=t4", "train.py", env=with_torch)
+    [result] = json_of(finished)["runs"]
+    assert result["verdict"] == "fits"
+    assert garbage_of(result).bytes_each == 64 * 1024 * 4
