@@ -15,6 +15,7 @@ from support import (
 )
 
 from tfmem.job.environments import installed
+from tfmem.launch.launcher import _for_another_environment
 
 NET = """
 import keras, numpy as np
@@ -110,6 +111,24 @@ def test_what_an_environment_lacks_gets_the_fix(in_process, tmp_path, versions, 
     folder = environment_with(tmp_path / "my env", **versions)
     status, _, error = in_process(words[0], f"--python={folder}", *words[1:])
     assert_refused(status, error, *said)
+
+
+@pytest.mark.parametrize(
+    ("versions", "is_lent"),
+    [
+        ({}, True),
+        ({"nvidia_cudnn_cu12": "9.10.2.21"}, True),
+        ({"nvidia_cudnn_cu13": "9.13.0.50"}, True),
+        ({"nvidia_cudnn_cu12": "9.19.0.56"}, False),
+        ({"nvidia_cudnn_cu13": "9.19.0.56"}, False),
+        ({"nvidia_cudnn_cu12": "9.10.2.21", "nvidia_cudnn_cu13": "9.19.0.56"}, True),
+    ],
+)
+def test_cudnn_is_lent_only_where_none_can_be_asked(tmp_path, monkeypatch, versions, is_lent):
+    (tmp_path / "libcudnn_graph.so.9").touch()
+    monkeypatch.setenv("TFMEM_CUDNN_DIR", str(tmp_path))
+    python = environment_with(tmp_path / "env", **versions) / "bin/python"
+    assert ("TFMEM_CUDNN_DIR" in _for_another_environment(str(python))) == is_lent
 
 
 def test_beside_tensorflow_an_import_of_jax_does_not_call_for_its_plugin(tmp_path):

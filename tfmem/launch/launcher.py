@@ -196,7 +196,9 @@ def _environment(job: Job) -> Iterator[dict[str, str]]:
 def _for_another_environment(python: str) -> dict[str, str]:
     """As if it were active. It is lent tfmem's cuDNN, unless it has one that can be asked."""
     variables = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")])}
-    has_own = release(installed("nvidia-cudnn-cu12", python) or "") >= engines.OLDEST_CUDNN
+    # The wheels for CUDA 12 and 13 write the same files, so with both either may be the one there.
+    own = filter(None, (installed(f"nvidia-cudnn-cu{cuda}", python) for cuda in (12, 13)))
+    has_own = min(map(release, own), default=()) >= engines.OLDEST_CUDNN
     if not has_own and (library := engines.find_cudnn()):
         variables[engines.FOLDER_VARIABLE] = str(library.parent)
     return variables
