@@ -8,8 +8,9 @@ from support import made_up
 
 from tfmem.analysis import findings
 from tfmem.analysis.growth import find_growth
-from tfmem.capture.scripts import Leak, Sample, ScriptFacts, ScriptPhase
-from tfmem.units import MIB
+from tfmem.capture.scripts import Growth, Leak, Sample, ScriptFacts, ScriptPhase
+from tfmem.units import KIB, MIB
+from tfmem.worker.script.drift import Drift
 
 
 def host_rate(rise_at):
@@ -30,6 +31,35 @@ def host_rate(rise_at):
 )
 def test_only_what_recurs_is_a_leak(rise_at, mib):
     assert host_rate(rise_at) == pytest.approx(mib, rel=0.05)
+
+
+def carried(bytes_each, steps):
+    return {"growth": Growth("a.py", "step", bytes_each, 260, None, 0, None, bytes_each * steps)}
+
+
+@pytest.mark.parametrize(
+    ("facts", "is_raised"),
+    [
+        (carried(382, 745), False),  # as was once made of TensorFlow's cache of Python numbers
+        (carried(256, 10**6), False),
+        (carried(256, 10**7), True),
+        (carried(4 * KIB, 745), True),
+        ({"leaks": [Leak("device", 256)]}, False),
+        ({"leaks": [Leak("device", 512)]}, True),
+    ],
+)
+def test_a_few_scalars_a_step_are_a_leak_only_if_they_take_a_share_of_the_card(facts, is_raised):
+    found = findings.find(made_up(script=ScriptFacts(command=["a.py"], steps=274, **facts)))
+    assert any(each.id == "leak" for each in found) == is_raised
+
+
+def test_slight_growth_that_has_stopped_is_watched_until_its_rate_is_0():
+    drift = Drift()
+    for step in range(10_000):
+        drift.add(256 * min(step, 1000) + 2 * KIB * (step % 2), 0)
+        if not drift.is_worth_waiting_for(lambda: 236) and step > 1000:
+            break
+    assert drift.rate == 0
 
 
 def test_a_batch_that_each_of_several_threads_has_handled_and_freed_is_not_counted():

@@ -1,7 +1,7 @@
 """Growth is carried, and only growth, where live memory also goes up and down."""
 
 import pytest
-from support import json_of, slow
+from support import finding_ids, json_of, slow
 
 from tfmem.units import KIB, MIB
 
@@ -81,6 +81,14 @@ class Keeper(keras.callbacks.Callback):
         kept.append(keras.ops.ones([64, 1024]) * 2)
 model.fit(x, x, verbose=0, callbacks=[Keeper()])
 """
+# Each keeps a loss, which takes 512 bytes, so many times in all.
+TRICKLES = {
+    "epochs": "for _ in range(4):\n for _ in range({count} // 4): kept.append(step().sum())",
+    "one_loop": "for _ in range({count}): kept.append(step().sum())",
+    "no_list_shows_it": "for _ in range({count}): kept = kept, step().sum()",
+    "every_fourth": "for i in range({count} * 4):\n x = step().sum()\n if i % 4 == 0: kept += [x]",
+    "late": "for i in range({count} * 2):\n x = step()\n if i >= {count}: kept.append(x.sum())",
+}
 HURRIED = ("--json", "--card=t4", "--timeout=120", "train.py")
 
 
@@ -111,6 +119,25 @@ for _ in range(100_000):
     [run] = json_of(run_source(source, *HURRIED, env=with_torch), status=3)["runs"]
     assert run["verdict"] == "does_not_fit"
     assert run["script"]["growth"]["bytes_each"] == pytest.approx(256 * KIB, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", [*list(TRICKLES)[:2], *slow(*list(TRICKLES)[2:])])
+def test_a_list_of_losses_is_carried_over_every_jump(run_source, with_torch, kind):
+    source = TRAINING + TRICKLES[kind].format(count=200_000)
+    [run] = json_of(run_source(source, *HURRIED, env=with_torch))["runs"]
+    assert run["script"]["growth"]["carried_bytes"] == pytest.approx(200_000 * 512, rel=0.02)
+    assert "leak" not in finding_ids(run)  # as that is under 1% of the card
+    live = [each["live_bytes"] for each in run["script"]["samples"]]
+    assert max(live) - min(live) < MIB  # as what stands in for skipped steps would steepen a rate
+
+
+def test_a_list_of_losses_can_fill_the_card(run_source, with_torch):
+    source = TRAINING + TRICKLES["one_loop"].format(count=50_000_000)
+    finished = run_source(source, *HURRIED, env=with_torch)
+    assert_runs_out(finished)
+    [run] = json_of(finished, status=3)["runs"]
+    [text] = [each["text"] for each in run["findings"] if each["id"] == "leak"]
+    assert "float32[] tensors, in `kept`" in text
 
 
 def test_what_is_let_go_is_not_carried_on(run_source, with_torch):

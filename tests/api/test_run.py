@@ -201,6 +201,20 @@ def test_the_repaired_loop_is_clean(run):
     assert finding_ids(run("leaky")) == ["greedy_preallocation"]
 
 
+def test_the_simulations_records_of_many_steps_are_no_leak_on_the_host(run_source, with_jax):
+    source = """
+        import jax, jax.numpy as jnp
+        step, weights, losses = jax.jit(lambda w: (w * 2, w.sum())), jnp.ones(64), []
+        for _ in range(8000):
+            weights, loss = step(weights)
+            losses.append(loss)
+    """
+    [result] = json_of(run_source(source, "--json", "--steps=9000", "train.py", env=with_jax))[
+        "runs"
+    ]
+    assert [leak["where"] for leak in result["script"]["leaks"]] == ["device"]
+
+
 SHORTCUTS = """
     import keras, numpy as np
     class Counting(keras.layers.Layer):

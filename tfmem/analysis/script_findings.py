@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from tfmem.analysis import groups
 from tfmem.analysis.finding import LEAST_AT_STAKE, Finding
 from tfmem.analysis.verdict import is_need_whole, uncollected, verdict_of
-from tfmem.capture.records import Capture
-from tfmem.capture.scripts import Growth, Leak, ScriptFacts, ScriptPhase
+from tfmem.capture.records import Capture, Device
+from tfmem.capture.scripts import HARMLESS, SLIGHT, Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.capture.workload import FRAMEWORKS
 from tfmem.units import MIB, format_size
 
@@ -18,6 +18,7 @@ _MANY_SHAPES = 5
 _LEAST_MODELS = 4
 _LEAST_KEPT = {"card": MIB, "host": 4 * MIB}  # by each model
 _A_TRAINING_RUN = 10_000  # steps, for weighing a rate against a size
+_A_LONG_RUN = 1_000_000
 _STEPS_TO_FILL_CACHES = 200  # about what JAX takes under a small transformer that is not compiled
 _MUCH_HOST_MEMORY = 256 * MIB
 _ISOLATE = "`tfmem.isolate(train, ...)`, a child process whose memory all comes back"
@@ -176,18 +177,31 @@ def tensorflow_holds_card(capture: Capture) -> Iterator[Finding]:
         yield Finding("tensorflow_holds_card", text, math.inf)
 
 
+def _is_harmless(bytes_each: int, total: int, device: Device) -> bool:
+    """Whether it is a trickle so small that noticing it is a matter of luck.
+
+    TensorFlow makes one of its own, as it keeps each Python number that it has converted.
+    """
+    return bytes_each <= SLIGHT and total < (device.limit_bytes or 0) * HARMLESS
+
+
 def leak(capture: Capture) -> Iterator[Finding]:
     script, device = _script(capture), groups.fullest_device(capture)
     recompiles = any(phase.compiled_shapes >= _MANY_SHAPES for phase in script.phases)
     growth, leaks = script.growth, script.leaks
     is_to_blame = growth and capture.outcome != "ok" and not growth.is_slight
-    if growth and (growth.carried_bytes > device.peak_bytes / 100 or is_to_blame):
+    rate, carried = (growth.bytes_each, growth.carried_bytes) if growth else (0, 0)
+    adds_up = carried > device.peak_bytes / 100 and not _is_harmless(rate, carried, device)
+    if growth and (is_to_blame or adds_up):
         culprit = next((each.piling_up for each in leaks if each.where == "device"), None)
         leaks = [each for each in leaks if each.where != "device"]
         yield Finding("leak", _of_growth(capture, growth, growth.piling_up or culprit), math.inf)
     for each in leaks:
         if recompiles and each.where == "host" and not each.piling_up:
             continue  # which xla_recompiles explains
+        total = each.bytes_per_step * max(script.steps, _A_LONG_RUN)
+        if each.where == "device" and _is_harmless(each.bytes_per_step, total, device):
+            continue
         if script.garbage and each.where == "device" and not each.piling_up:
             continue  # which is that garbage
         if each.where == "host" and script.complete and not script.steps:
@@ -204,7 +218,7 @@ def _may_be_jaxs_caches(capture: Capture, leak: Leak) -> bool:
 
 def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
     text, device = f"There is a leak: {growth}", groups.fullest_device(capture)
-    end = growth.peak_at(growth.of or growth.at + _A_TRAINING_RUN * 100)
+    end = growth.peak_at(growth.of or growth.at + _A_LONG_RUN)
     if device.limit_bytes and end > device.limit_bytes:
         text += f", which fills the pool at {growth.fills(device.limit_bytes)}"
     if growth.of and not is_need_whole(capture):

@@ -3,9 +3,11 @@
 from typing import Literal
 
 from tfmem.structs import Struct, field
-from tfmem.units import format_size
+from tfmem.units import KIB, format_size
 
 SAMPLES_FILE = "samples.jsonl"  # a capture with no figures yet, then a Sample on each line
+SLIGHT = KIB  # of growth in an iteration, which is a few scalars
+HARMLESS = 0.02  # of the pool, for growth that may or may not be noticed
 _NEARLY_FULL = 0.9  # of a pool, whose gaps may keep the rest from use
 
 Ending = Literal["finished", "steps", "error", "interrupted", "killed"]

@@ -283,7 +283,9 @@ class Monitor:
         if self._simulated and traced and host > self._host_floor + _MOST_BUFFERED:
             self._tracer.empty()
             host = self._host_floor = host_bytes()
-        return Sample(step, training, *self._figures(), host, traced and not self._simulated)
+        live, peak = self._figures()
+        live -= self.shortening.ledger.taken if self.shortening else 0  # for steps that never ran
+        return Sample(step, training, live, peak, host, traced and not self._simulated)
 
     def _look_on(self) -> None:
         """Keeps the trace and the time bounded through work that comes with no event."""

@@ -7,14 +7,13 @@ from collections import deque
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from tfmem.capture.scripts import ScriptFacts
+from tfmem.capture.scripts import SLIGHT, ScriptFacts
 from tfmem.job.source import Script
 from tfmem.worker.backends import part_of
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.monitor import Monitor
 from tfmem.worker.patches import patch
 from tfmem.worker.script.batches import scan
-from tfmem.worker.script.growth import SLIGHT
 from tfmem.worker.script.phases import place_of_call
 from tfmem.worker.script.spots import add_spot, spot_at
 from tfmem.worker.stack import is_users_file

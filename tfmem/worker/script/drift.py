@@ -5,11 +5,12 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from tfmem.worker.script.growth import SLIGHT
+from tfmem.capture.scripts import SLIGHT
 
 _FEWEST = 12  # iterations in a row
 _SURE, _LIKELY = 5, 2  # standard errors
 _LOOK_AGAIN = 1.1  # times as many iterations
+_SAME_RATE = 0.02  # from one look to the next, as that of growth which has stopped falls slowly
 
 
 def _means_of_quarters(values: Sequence[int]) -> list[float]:
@@ -30,7 +31,7 @@ class Drift:
     def __init__(self, swing: int = 0) -> None:
         self.rate, self._error = 0.0, math.inf  # in bytes an iteration
         self.rise = self.floor = 0  # through the iterations that showed it, and halfway up that
-        self.is_in_doubt = True
+        self.is_in_doubt, self._has_settled = True, False
         self.swing = swing  # the largest fall from one iteration to the next
         self.break_off()
 
@@ -57,7 +58,8 @@ class Drift:
         if count >= self._look_at:
             self._look_at = count * _LOOK_AGAIN
             self._look(harmless_rate)
-        if not self.may_hide_growth or 0 < self.rate <= SLIGHT:
+        is_slight = self._has_settled and 0 < self.rate <= SLIGHT and self.rate <= harmless_rate()
+        if is_slight or not self.may_hide_growth:
             return False
         return bool(self.rate) or count >= _FEWEST or self.swing > count * harmless_rate()
 
@@ -74,6 +76,7 @@ class Drift:
                 rises = [b - a for a, b in itertools.pairwise(_means_of_quarters(live))]
                 grows = slope > _SURE * error and min(rises) > statistics.fmean(rises) / 3
                 first, *_, last = _means_of_quarters(lows)
+                self._has_settled = math.isclose(slope, self.rate, rel_tol=_SAME_RATE)
                 self.rate, self._error = slope * grows, error
                 self.rise, self.floor = int(sum(rises)), int(min(lows) + (last - first) / 2)
             self.is_in_doubt = bool(self.rate) or abs(slope) + _LIKELY * error > harmless_rate()

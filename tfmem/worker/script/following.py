@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tfmem.capture.scripts import Growth
+from tfmem.capture.scripts import HARMLESS, SLIGHT, Growth
 from tfmem.structs import replace
 from tfmem.worker.script.counters import Counters
 from tfmem.worker.script.drift import Drift
 from tfmem.worker.script.garbage import GarbageTest, collect, note_garbage
-from tfmem.worker.script.growth import SLIGHT, SURE, Rises, Sign
+from tfmem.worker.script.growth import LONGEST_WAIT, SURE, Rises, Sign
 from tfmem.worker.script.holdings import holdings
 from tfmem.worker.script.leak_search import what_is_piling_up
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 HORIZON = 1_000_000  # iterations, to which the counters of a loop with no known end are taken
 
-_HARMLESS = 0.02  # of the pool, for growth that has not been ruled out
+_NEGLIGIBLE = 0.01  # of the peak, for growth that is not even made sure of
 _MOST_OF_IT = 0.75
 
 
@@ -33,13 +33,14 @@ class Trend:
     grows: bool = False
     is_listed: bool = False  # its growth is that of lists, whose lengths tell when it stops
     is_bounded: bool = False  # its growth has been carried to where it levels off
+    trickle: float = 0  # the rate that the latest jump carried, if it was frequent and slight
     piling_up: str | None = None  # which is empty if it was sought and not found
 
 
 class Follower:
     def __init__(self, shortening: "Shortening", loop: "Pass", trend: Trend) -> None:
         self._shortening, self._loop, self._trend = shortening, loop, trend
-        self.live = self._added = self._peak = self._ran = 0
+        self.live = self._added = self._peak = self._ran = self._ran_at_jump = 0
         self._lowest, self._highest = math.inf, 0  # between iterations
         self._deepest = math.inf  # at any moment since the pass before, as when gradients are freed
         self._inner = 0, 0  # what loops within it carried in each of the last two iterations
@@ -58,7 +59,7 @@ class Follower:
             collect()
         self.carry(counters)
         if trend.is_bounded:
-            self._rises, trend.drift = Rises(), Drift()
+            self._rises, trend.drift, trend.trickle = Rises(), Drift(), 0
         before = self._added
         self.live, self._added, self._peak = shortening.figures()
         self._inner = self._inner[1], self._added - before
@@ -73,7 +74,8 @@ class Follower:
             return
         rises = self._rises
         trend.grows = rises.is_sure or (trend.grows and rises.rate > 0) or bool(trend.drift.rate)
-        if trend.grows and trend.piling_up is None and (trend.drift.rate or not rises.is_slight):
+        is_unnamed = trend.grows and trend.piling_up is None
+        if is_unnamed and (trend.drift.rate or self._adds_up):
             trend.piling_up = what_is_piling_up("device", SURE) or ""
         shortening.ledger.note(trend, self._growth() if trend.grows else None)
         if trend.garbage.is_passed(self.live, lambda: shortening.figures()[0]):
@@ -101,12 +103,31 @@ class Follower:
         rises, drift = self._rises, self._trend.drift
         if drift.is_worth_waiting_for(self._harmless_rate) and has_patience:
             return True
-        return rises.is_worth_waiting_for and (has_patience or not (rises.is_sure or drift.rate))
+        if rises.is_frequent and not self._is_slight:
+            return has_patience or not (self._is_sure or drift.rate)
+        is_expected = self._trend.trickle > 0 and self._ran - self._ran_at_jump < LONGEST_WAIT
+        return not self._is_sure and (is_expected or (rises.is_frequent and self._adds_up))
+
+    @property
+    def _is_sure(self) -> bool:
+        """Whether it rises. A trickle that goes on as it did before a jump needs no more proof."""
+        return self._rises.is_sure or 0 < self._trend.trickle == self._rises.rate
+
+    @property
+    def _is_slight(self) -> bool:
+        """Whether it is a few scalars at a time, and too few to matter by the loop's end."""
+        rate = self._rises.steepness
+        return not rate or (rate <= SLIGHT and rate <= self._harmless_rate())
+
+    @property
+    def _adds_up(self) -> bool:
+        rate = self._rises.steepness
+        return not self._is_slight or rate * self._iterations_left() > _NEGLIGIBLE * self._peak
 
     def has_only_seen_garbage(self, has_patience: bool) -> bool:
         """Whether what has grown is what Python would collect, as Keras's data sets are."""
         trend, rises = self._trend, self._rises
-        is_rising = rises.is_sure and not (rises.is_slight or has_patience)
+        is_rising = rises.is_sure and not (self._is_slight or has_patience)
         is_clean = trend.has_garbage and trend.drift.is_in_doubt
         if is_clean or not (is_rising or trend.drift.rate > SLIGHT):
             return False
@@ -120,11 +141,13 @@ class Follower:
     def jump(self, count: int, counters: Counters | None, has_patience: bool) -> bool:
         """Is called before the counters are moved, and returns whether live memory grows."""
         rises, trend, drift = self._rises, self._trend, self._trend.drift
-        is_rising = rises.is_sure and (rises.is_slight or not has_patience)
+        is_rising = self._is_sure and (self._is_slight or not has_patience)
+        is_trickle = is_rising and rises.is_frequent and rises.steepness <= SLIGHT
+        trend.trickle, self._ran_at_jump = rises.rate * is_trickle, self._ran
         is_needed = is_rising or drift.may_hide_growth
         held = holdings(counters.gains()) if counters and is_needed else []
         # What lists take is exact, where a line through live memory needs many iterations.
-        listed = max(sum(each.rate for each in held if each.rate > SLIGHT), min(self._inner))
+        listed = max(sum(each.rate for each in held), min(self._inner))
         trend.is_listed = listed >= _MOST_OF_IT * drift.rate if listed else trend.is_listed
         growth, hidden = self._growth(), listed if trend.is_listed else drift.rate
         size = rises.over(count) if is_rising else 0
@@ -148,9 +171,12 @@ class Follower:
         self._trend.has_garbage, self._trend.grows = True, False
         self._rises, self._trend.drift = Rises(), Drift(bytes_each)
 
-    def _harmless_rate(self) -> float:
+    def _iterations_left(self) -> int:
         at, of = self._shortening.position_of(self._loop)
-        return _HARMLESS * self._shortening.ledger.pool_bytes() / max((of or HORIZON) - at, 1)
+        return max((of or HORIZON) - at, 1)
+
+    def _harmless_rate(self) -> float:
+        return HARMLESS * self._shortening.ledger.pool_bytes() / self._iterations_left()
 
     def _growth(self) -> Growth:
         loop, rises, trend = self._loop, self._rises, self._trend

@@ -12,10 +12,8 @@ from tfmem.structs import replace
 from tfmem.units import KIB, MIB
 from tfmem.worker.events import Watcher
 
-SLIGHT = KIB  # an iteration, which is a few scalars
-
 SURE = 9  # rises, which is more than a warm-up or the batches in flight make
-_LONGEST_WAIT = 32  # iterations
+LONGEST_WAIT = 32  # iterations
 _ROOM_TO_HOLD = 0.9  # of the pool, beyond which the gaps in it might refuse an array
 _SMALLEST_PART, _LARGEST_PART, _MOST_PARTS = 16 * KIB, 64 * MIB, 32
 
@@ -44,8 +42,8 @@ class Rises:
     def _gap(self) -> float:
         """The iterations from one rise to the next, lately."""
         gaps = [later[0] - earlier[0] for earlier, later in itertools.pairwise(self._points)]
-        short = [gap for gap in gaps if gap <= _LONGEST_WAIT]
-        return statistics.mean(short) if gaps[-1] <= _LONGEST_WAIT else gaps[-1]
+        short = [gap for gap in gaps if gap <= LONGEST_WAIT]
+        return statistics.mean(short) if gaps[-1] <= LONGEST_WAIT else gaps[-1]
 
     @property
     def rate(self) -> float:
@@ -75,16 +73,17 @@ class Rises:
         return len(self._points) == SURE and self.rate > 0
 
     @property
-    def is_slight(self) -> bool:
+    def steepness(self) -> float:
+        """Its rate or that of its latest rise, which is the first to show growth that has begun."""
         if not self.rate:
-            return True
+            return 0
         (before, low), (last, high) = self._points[-2], self._points[-1]
-        return max(self.rate, (high - low) / (last - before)) <= SLIGHT
+        return max(self.rate, (high - low) / (last - before))
 
     @property
-    def is_worth_waiting_for(self) -> bool:
-        """Whether only running on can tell a leak from growth that levels off."""
-        return not self.is_slight and self._gap <= _LONGEST_WAIT
+    def is_frequent(self) -> bool:
+        """Whether its rises come often enough to be waited for."""
+        return self.rate > 0 and self._gap <= LONGEST_WAIT
 
 
 class _Carried(NamedTuple):
@@ -122,7 +121,7 @@ class Ledger:
 
     def settle(self, live: int) -> tuple[int, int]:
         """Drops what the script has let go of. It returns its own live bytes, and those added."""
-        own = live - sum(each.taken for each in self._carried)
+        own = live - self.taken
         self._carried = [each for each in self._carried if each.is_kept(own)]
         self._lowest = {owner: min(low, own) for owner, low in list(self._lowest.items())}
         return own, sum(each.bytes for each in self._carried)
@@ -139,6 +138,10 @@ class Ledger:
     @property
     def is_idle(self) -> bool:
         return not self._lowest
+
+    @property
+    def taken(self) -> int:
+        return sum(each.taken for each in self._carried)
 
     @property
     def unheld(self) -> int:

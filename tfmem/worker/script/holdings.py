@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 _DEEPEST = 3
+_LEAST_TAKEN = {"Tensor": 512, "ArrayImpl": 256, "EagerTensor": 256}  # bytes, even by a scalar
 
 
 class Holding(NamedTuple):
@@ -22,7 +23,7 @@ def holdings(gains: Iterable[tuple[list[Any], float]]) -> list[Holding]:
         seen.update(map(id, _leaves(items[-1:])))  # as what every item shares takes no more room
         new = {id(each): each for each in _leaves(items[:-1]) if id(each) not in seen}
         seen.update(new)
-        if size := sum(map(_bytes_on_card, new.values())):
+        if size := sum(map(_bytes_taken, new.values())):
             largest = max(new.values(), key=_bytes_on_card)
             found.append(Holding(size / (len(items) - 1) * often, weakref.ref(largest)))
     return found
@@ -35,6 +36,10 @@ def _leaves(nest: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     elif depth and not (callable(nest) or isinstance(nest, ModuleType)):
         for each in gc.get_referents(nest):
             yield from _leaves(each, depth - 1)
+
+
+def _bytes_taken(tensor: Any) -> int:
+    return max(_bytes_on_card(tensor), _LEAST_TAKEN[type(tensor).__name__])
 
 
 def _bytes_on_card(value: Any) -> int:

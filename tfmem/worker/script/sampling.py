@@ -19,6 +19,7 @@ from tfmem.worker.session import Session
 LEAK_STEPS = 32  # enough to see a leak
 
 _MOST_SAMPLES = 512
+_OWN_RECORDS = 16 * KIB  # that the simulation may keep on the host, of a step and what it leaves
 _M_TRIM_THRESHOLD, _USUAL_SPARE, _LITTLE_SPARE = -1, 64 * MIB, 256 * KIB
 
 
@@ -84,7 +85,9 @@ class Sampler:
             self._first_epoch_end = self.samples[-1].step
 
     def _growth(self) -> list[Leak]:
-        return find_growth([each for each in self.samples if each.step > self._first_step])
+        found = find_growth([each for each in self.samples if each.step > self._first_step])
+        least = _OWN_RECORDS * (self._session.job.kind == "simulated")
+        return [each for each in found if each.where == "device" or each.bytes_per_step > least]
 
     def after_step(self, step: int, training: bool, read: Callable[[], Sample]) -> None:
         if training and self.samples and not self.samples[-1].training:

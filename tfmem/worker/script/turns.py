@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tfmem.capture.scripts import SLIGHT
 from tfmem.worker.script.conditions import Condition
 from tfmem.worker.script.forecasts import Forecast, UnforeseeableError
-from tfmem.worker.script.growth import SLIGHT, SURE
+from tfmem.worker.script.growth import SURE
 
 _QUIET_VISITS, _LEAST_VISITS = 2, SURE + 2  # the second is enough to tell a rate of growth
 _LONGEST_PERIOD = 64

@@ -57,7 +57,8 @@ class ScriptWatcher:
         return not tf.executing_eagerly()
 
     def hold(self, size: int) -> object:
-        return tf.zeros([max(size // 4, 1)])
+        """Zeros would be computed, and their values kept on the host like a leak there."""
+        return tf.raw_ops.Empty(shape=[max(size // 4, 1)], dtype=tf.float32)
 
     def unraised_error(self) -> None:
         """There is none, as an op raises its own."""
