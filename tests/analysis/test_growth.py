@@ -43,12 +43,13 @@ def carried(bytes_each, steps):
         (carried(382, 745), False),  # as was once made of TensorFlow's cache of Python numbers
         (carried(256, 10**6), False),
         (carried(256, 10**7), True),
-        (carried(4 * KIB, 745), True),
+        (carried(4 * KIB, 745), False),
+        (carried(4 * KIB, 10_000), True),
         ({"leaks": [Leak("device", 256)]}, False),
         ({"leaks": [Leak("device", 512)]}, True),
     ],
 )
-def test_a_few_scalars_a_step_are_a_leak_only_if_they_take_a_share_of_the_card(facts, is_raised):
+def test_growth_on_the_card_is_a_leak_only_if_it_adds_up(facts, is_raised):
     found = findings.find(made_up(script=ScriptFacts(command=["a.py"], steps=274, **facts)))
     assert any(each.id == "leak" for each in found) == is_raised
 

@@ -191,8 +191,8 @@ def leak(capture: Capture) -> Iterator[Finding]:
     growth, leaks = script.growth, script.leaks
     is_to_blame = growth and capture.outcome != "ok" and not growth.is_slight
     rate, carried = (growth.bytes_each, growth.carried_bytes) if growth else (0, 0)
-    adds_up = carried > device.peak_bytes / 100 and not _is_harmless(rate, carried, device)
-    if growth and (is_to_blame or adds_up):
+    adds_up = carried > max(device.peak_bytes / 100, LEAST_AT_STAKE)
+    if growth and (is_to_blame or (adds_up and not _is_harmless(rate, carried, device))):
         culprit = next((each.piling_up for each in leaks if each.where == "device"), None)
         leaks = [each for each in leaks if each.where != "device"]
         yield Finding("leak", _of_growth(capture, growth, growth.piling_up or culprit), math.inf)
