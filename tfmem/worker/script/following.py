@@ -11,7 +11,7 @@ from tfmem.worker.script.drift import Drift
 from tfmem.worker.script.garbage import GarbageTest, collect, note_garbage
 from tfmem.worker.script.growth import LONGEST_WAIT, SURE, Rises, Sign
 from tfmem.worker.script.holdings import holdings
-from tfmem.worker.script.leak_search import what_is_piling_up
+from tfmem.worker.script.leak_search import Suspects
 
 if TYPE_CHECKING:
     from tfmem.worker.script.loops import Pass
@@ -45,6 +45,7 @@ class Follower:
         self._deepest = math.inf  # at any moment since the pass before, as when gradients are freed
         self._inner = 0, 0  # what loops within it carried in each of the last two iterations
         self._rises = Rises()
+        self._suspects: Suspects | None = None  # that were found one iteration ago
         self._to_carry: tuple[Growth, float, Sign | None, Sign | None] | None = None
         trend.drift.break_off()
 
@@ -57,6 +58,8 @@ class Follower:
             trend.drift.break_off()
         if trend.has_garbage and trend.drift.is_in_doubt:
             collect()
+        if self._suspects:
+            trend.piling_up, self._suspects = self._suspects.culprit() or "", None
         self.carry(counters)
         if trend.is_bounded:
             self._rises, trend.drift, trend.trickle = Rises(), Drift(), 0
@@ -76,7 +79,8 @@ class Follower:
         trend.grows = rises.is_sure or (trend.grows and rises.rate > 0) or bool(trend.drift.rate)
         is_unnamed = trend.grows and trend.piling_up is None
         if is_unnamed and (trend.drift.rate or self._adds_up):
-            trend.piling_up = what_is_piling_up("device", SURE) or ""
+            self._suspects = Suspects("device", SURE)
+            trend.piling_up = self._suspects.culprit() or ""
         shortening.ledger.note(trend, self._growth() if trend.grows else None)
         if trend.garbage.is_passed(self.live, lambda: shortening.figures()[0]):
             self._found_garbage(trend.garbage.usual_rise)
@@ -87,6 +91,7 @@ class Follower:
             return
         shortening, trend, drift = self._shortening, self._trend, self._trend.drift
         (growth, size, witness, inherited), self._to_carry = self._to_carry, None
+        growth = replace(growth, piling_up=trend.piling_up)
         share = counters.share_kept() if counters else 1
         live, added, _ = shortening.figures()
         trend.is_bounded |= share < 1

@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -10,27 +11,38 @@ from tfmem.units import MIB
 from tfmem.worker.stack import users_frames, variables_of
 
 _LARGE_BUFFER, _LEAST_SHARE = MIB // 16, 0.01
+_BUFFERS = (bytes, bytearray, str)  # which cannot be weakly referred to
 
 
-def what_is_piling_up(where: str, steps: int, grown: int = 0) -> str | None:
-    """`grown` is how many bytes the host's memory has gained, which arrays have to account for."""
-    sizes: dict[str, dict[int, int]] = defaultdict(dict)  # by kind, then by identity
-    for holder in gc.get_objects():
-        for each in _within(holder):
-            if described := _describe(each, where):
-                sizes[described[0]][id(each)] = described[1]
-    many = {
-        kind: found
-        for kind, found in sizes.items()
-        if len(found) >= steps // 2
-        # A small tensor may hold a large buffer or a graph.
-        and (kind.endswith("tensors") or sum(found.values()) >= _LEAST_SHARE * grown)
-    }
-    if not many:
-        return None
-    kind = max(many, key=lambda kind: sum(many[kind].values()))
-    name = _name_of_holder(set(many[kind]))
-    return f"{kind}, in `{name}`" if name else kind
+class Suspects:
+    """What Python holds at one moment. It keeps none of it alive."""
+
+    def __init__(self, where: str, steps: int, grown: int = 0) -> None:
+        """`grown` is how many bytes the host has gained, which arrays have to account for."""
+        self._fewest, self._least_bytes = max(steps // 2, 1), _LEAST_SHARE * grown
+        self._found = defaultdict[str, dict[int, tuple[int, weakref.ref[Any] | None]]](dict)
+        for holder in gc.get_objects():
+            for each in _within(holder):
+                if described := _describe(each, where):
+                    witness = None if type(each) in _BUFFERS else weakref.ref(each)
+                    self._found[described[0]][id(each)] = described[1], witness
+
+    def culprit(self) -> str | None:
+        """Of those still alive. Asking again a step later rules out what each step makes afresh."""
+        many = {}
+        for kind, found in self._found.items():
+            alive = {
+                key: size for key, (size, ref) in found.items() if not ref or ref() is not None
+            }
+            # A small tensor may hold a large buffer or a graph.
+            is_enough = kind.endswith("tensors") or sum(alive.values()) >= self._least_bytes
+            if len(alive) >= self._fewest and is_enough:
+                many[kind] = alive
+        if not many:
+            return None
+        kind = max(many, key=lambda kind: sum(many[kind].values()))
+        name = _name_of_holder(set(many[kind]))
+        return f"{kind}, in `{name}`" if name else kind
 
 
 def _within(holder: Any) -> list[Any]:
@@ -55,7 +67,7 @@ def _describe(value: Any, where: str) -> tuple[str, int] | None:
     elif where == "host" and kind.__name__ == "ndarray":
         size = getattr(value.base, "nbytes", value.nbytes)  # a view keeps the whole alive
         return f"{value.dtype}{list(value.shape)} arrays", size
-    elif where == "host" and kind in (bytes, bytearray, str) and len(value) >= _LARGE_BUFFER:
+    elif where == "host" and kind in _BUFFERS and len(value) >= _LARGE_BUFFER:
         return f"large {kind.__name__} objects", len(value)
     return None
 

@@ -13,7 +13,7 @@ from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import SAMPLES_FILE, Leak, Sample, ScriptFacts
 from tfmem.structs import encode, replace
 from tfmem.units import KIB, MIB
-from tfmem.worker.script.leak_search import what_is_piling_up
+from tfmem.worker.script.leak_search import Suspects
 from tfmem.worker.session import Session
 
 LEAK_STEPS = 32  # enough to see a leak
@@ -71,6 +71,7 @@ class Sampler:
         self._stride, self._first_step = 1, 0
         self._first_epoch_end: int | None = None
         self._culprits: dict[str, str | None] = {}
+        self._suspects: dict[str, Suspects] = {}  # that were found one sample ago
         self._leaks: dict[str, Leak] = {}  # of earlier phases
 
     def begin_phase(self) -> None:
@@ -79,6 +80,7 @@ class Sampler:
             found = replace(leak, piling_up=self._culprits.get(leak.where))
             self._leaks.setdefault(leak.where, found)
         self._first_step = self.samples[-1].step if self.samples else 0
+        self._suspects.clear()
 
     def end_epoch(self) -> None:
         if self._first_epoch_end is None and self.samples:
@@ -102,13 +104,17 @@ class Sampler:
             limit_spare_heap(_USUAL_SPARE)  # so that a long run on a real card keeps its speed
             self._stride *= 2
             self.samples = [each for each in self.samples if each.step % self._stride == 0]
+        while self._suspects:
+            where, suspects = self._suspects.popitem()
+            self._culprits[where] = suspects.culprit()
         if len(self.samples) % 4 == 0:
             # The culprit is sought while the loop runs, as its locals are gone afterwards.
             for leak in self._growth():
                 if leak.where not in self._culprits:
                     steps = step - self._first_step
                     grown = steps * leak.bytes_per_step if leak.where == "host" else 0
-                    self._culprits[leak.where] = what_is_piling_up(leak.where, steps, grown)
+                    self._suspects[leak.where] = Suspects(leak.where, steps, grown)
+                    self._culprits[leak.where] = self._suspects[leak.where].culprit()
 
     def finish(self, facts: ScriptFacts) -> None:
         self._file.close()
