@@ -3,6 +3,7 @@
 import pytest
 from support import finding_ids, json_of, slow
 
+from tfmem.job.versions import release
 from tfmem.units import KIB, MIB
 
 TRAINING = """
@@ -89,6 +90,19 @@ TRICKLES = {
     "every_fourth": "for i in range({count} * 4):\n x = step().sum()\n if i % 4 == 0: kept += [x]",
     "late": "for i in range({count} * 2):\n x = step()\n if i >= {count}: kept.append(x.sum())",
 }
+# TensorFlow caches each number on the card, and these steps are too slow to fill that cache.
+NEW_NUMBERS = """
+import random, time, keras, tensorflow as tf
+model, optimizer = keras.layers.Dense(1), keras.optimizers.SGD()
+for _ in range(10**6):
+    with tf.GradientTape() as tape:
+        value = tf.reduce_sum(model(tf.ones([2, 2])))
+        losses = [value - random.random() for _ in range(8)]
+        loss = sum(losses)
+    optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+    end = time.monotonic() + 0.2
+    while time.monotonic() < end: random.random()
+"""
 HURRIED = ("--json", "--card=t4", "--timeout=120", "train.py")
 
 
@@ -138,6 +152,17 @@ def test_a_list_of_losses_can_fill_the_card(run_source, with_torch):
     [run] = json_of(finished, status=3)["runs"]
     [text] = [each["text"] for each in run["findings"] if each["id"] == "leak"]
     assert "float32[] tensors, in `kept`" in text
+
+
+def test_tensorflows_cache_of_numbers_is_a_leak_only_where_it_has_no_bound(run_source):
+    [run] = json_of(run_source(NEW_NUMBERS, *HURRIED))["runs"]
+    leaks = [each["text"] for each in run["findings"] if each["id"] == "leak"]
+    if release(run["versions"]["tensorflow"]) >= (2, 22):
+        assert not leaks
+        assert run["devices"][0]["peak_bytes"] < MIB
+    else:
+        assert "each different Python number" in leaks[0]  # and not the list made at each step
+        assert run["script"]["growth"]["bytes_each"] == pytest.approx(8 * 256, rel=0.05)
 
 
 def test_what_is_let_go_is_not_carried_on(run_source, with_torch):

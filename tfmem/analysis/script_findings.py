@@ -12,6 +12,7 @@ from tfmem.analysis.verdict import is_need_whole, uncollected, verdict_of
 from tfmem.capture.records import Capture, Device
 from tfmem.capture.scripts import HARMLESS, SLIGHT, Growth, Leak, ScriptFacts, ScriptPhase
 from tfmem.capture.workload import FRAMEWORKS
+from tfmem.job.versions import BOUNDS_ITS_NUMBERS, release
 from tfmem.units import MIB, format_size
 
 _MANY_SHAPES = 5
@@ -180,7 +181,7 @@ def tensorflow_holds_card(capture: Capture) -> Iterator[Finding]:
 def _is_harmless(bytes_each: int, total: int, device: Device) -> bool:
     """Whether it is a trickle so small that noticing it is a matter of luck.
 
-    TensorFlow makes one of its own, as it keeps each Python number that it has converted.
+    An older TensorFlow makes one of its own, as it keeps each Python number that it has converted.
     """
     return bytes_each <= SLIGHT and total < (device.limit_bytes or 0) * HARMLESS
 
@@ -232,11 +233,19 @@ def _of_growth(capture: Capture, growth: Growth, culprit: str | None) -> str:
 def _what_is_piling_up(capture: Capture, culprit: str | None, is_on_card: bool) -> str:
     traces = _script(capture).traces
     # Scalars that no variable of the script's holds are what the traces have captured.
-    if traces and (not culprit or culprit.endswith(("[] tensors", "[] arrays"))):
+    is_unexplained = not culprit or culprit.endswith(("[] tensors", "[] arrays"))
+    if traces and is_unexplained:
         name, count = max(traces.items(), key=lambda item: item[1])
         return (
             f"The likely cause is that {name} was traced {count} times, as each trace keeps a "
             f"graph and its constants. {_how_to_trace_once(capture)}"
+        )
+    version = capture.versions.get("tensorflow") if capture.backend == "tensorflow" else None
+    if is_unexplained and is_on_card and version and release(version) < BOUNDS_ITS_NUMBERS:
+        return (
+            "No variable was found that holds it. This version of TensorFlow keeps each different "
+            "Python number that it converts, so pass those that change as `np.asarray(x)`. Look "
+            "also for models or functions made inside the loop."
         )
     if culprit:
         ways = {"jax": "`jax.device_get(x)`", "torch": "`.detach().cpu()`"}

@@ -14,6 +14,8 @@ from tfmem.text import first_line
 from tfmem.version import __version__
 
 TESTED_TENSORFLOW = ((2, 19), (2, 22))
+# TensorFlow keeps each Python number that it converts, and from this version on only 1,024 of them.
+BOUNDS_ITS_NUMBERS = (2, 22)
 HUB_INSTALL = "in tfmem's checkout, run: pip install '.[hub]'"
 
 _OLDEST_JAX, _OLDEST_TORCH = (0, 7), (2, 6)

@@ -11,7 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 
+from tfmem.job.versions import BOUNDS_ITS_NUMBERS, release
 from tfmem.worker.backends.tensorflow.op_callbacks import on_own_thread
 from tfmem.worker.error_boundary import Call
 from tfmem.worker.events import SETUP, Compilation, Events, often_traced
@@ -88,6 +90,8 @@ class StepFinder:
         trains = bool(updates & self._round if self._round else updates)
         self._round = updates if trains else self._round | updates
         if trains or self._events.stretch != "forward":
+            if release(tf.__version__) >= BOUNDS_ITS_NUMBERS:
+                pywrap_tfe.TFE_ClearScalarCache()  # which would look like a leak while it fills
             self._events.stepped(trains)
 
     def _seen(self, thing: object) -> None:
