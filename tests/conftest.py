@@ -212,7 +212,6 @@ _UNDER_TENSORFLOW_2_19 = {
 }
 _BEFORE_KERAS_3_16 = {
     "with_its_line[xla_recompiles]": "the host memory of a compilation is not measured",
-    "[the weights' gradients]": "the step fails an op later, in the optimizer",
     "tracing_the_step_and_alike": "its step is still traced twice",
     "only_jax_gives_the_same_peak": "it holds one batch less than the other environment's Keras",
     "cheapest_set_is_confirmed": "its largest batch is sure too, so the page has no note on that",

@@ -113,6 +113,14 @@ def fits(source, log):
     return True
 
 
+def stage_that_failed(log, otherwise):
+    """Before Keras 3.16, Adam's ops and the gradients' race for the last bytes of the pool."""
+    first_op = log.read_text().partition("requested by op ")[2].partition("\n")[0]
+    if "/adam/" in first_op:
+        return "optimizer"
+    return "fit" if "gradient_tape/" in first_op else otherwise
+
+
 @pytest.mark.parametrize("kind", PROGRAMS)
 def test_the_first_advice_makes_it_fit(on_card, in_process, tmp_path, kind):
     setup, failing, stage, goes = PROGRAMS[kind]
@@ -121,7 +129,7 @@ def test_the_first_advice_makes_it_fit(on_card, in_process, tmp_path, kind):
     assert not on_card(fits, f"{setup}{failing}\n", log, **card)
     found = json.loads(in_process("explain", "--json", log)[1])
     *steps, check = found["advice"]
-    assert found["stage"] == stage
+    assert found["stage"] == stage_that_failed(log, stage)
     assert len(steps) <= 3
     assert re.search(r"`tfmem (plan|run) --card=\S+ .*train\.py`$", check)
     [(_, given)] = commands_in(check)
