@@ -240,4 +240,7 @@ def test_tracing_the_step_and_alike_updates_once_changes_no_figure(run_source):
         for usual in (False, True)
     )
     assert shared["peak_bytes"] == pytest.approx(apart["peak_bytes"], rel=0.01)
-    assert shared["peak"]["optimizer"] == apart["peak"]["optimizer"] >= 10 * MIB
+    # Prefetching decides which step has the peak. After the first, XLA has moved the optimizer's
+    # two scalars to buffers that have no name. The smallest of its other tensors is 2,048 bytes.
+    assert abs(shared["peak"]["optimizer"] - apart["peak"]["optimizer"]) <= 2 * 256
+    assert shared["peak"]["optimizer"] >= 10 * MIB
