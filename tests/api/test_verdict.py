@@ -81,7 +81,7 @@ def test_every_output_and_the_plan_agree(tmp_path, then, batch, verdict, reasons
     # A batch of 2,000 leaves less than 3% of the smallest card that it runs on.
     of_smallest = ("unknown", ["context_size"]) if batch == 2000 else (word, doubts)
     assert (smallest["verdict"], reasons_of(smallest)) == of_smallest
-    fills_the_pool = row["pool_bytes"] - row["peak_bytes"][0] < 0.03 * 4096 * MIB
+    fills_the_pool = row["pool_bytes"] - row["peak_bytes"][0] < (0.03 * 4096 + 128) * MIB
     of_largest = ("unknown", [*doubts, "context_size"]) if fills_the_pool else (word, doubts)
     assert (row["verdict"], reasons_of(row)) == of_largest
     text = flowing(Path(plan["plan_dir"], "plan.md").read_text())
@@ -106,6 +106,14 @@ def test_a_peak_that_a_larger_context_leaves_no_room_for_is_unknown(
     source = f"import tensorflow as tf; tf.zeros([{mib}, 2**17], tf.float64)"
     words = ("--json", "--card=a100-40gb", "--memory_policy=greedy", *flags, "train.py")
     assert reasons_of(json_of(run_source(source, *words))["runs"][0]) == reasons
+
+
+@pytest.mark.parametrize(("mib", "verdict", "status"), [(2115, "unknown", 3), (1990, "fits", 0)])
+def test_what_fits_still_does_in_the_smallest_pool_of_its_card(run_source, mib, verdict, status):
+    """Of a pool of 2,250 MiB, a larger context can take 123. The first tensor may get the rest."""
+    source = f"import tensorflow as tf; kept = [tf.zeros([n, 2**18]) for n in ({mib}, 4)]"
+    assert run_source(source, SMALL, "--context_size=431", "train.py").returncode == status
+    assert json_of(run_source(source, "--json", SMALL, "train.py"))["runs"][0]["verdict"] == verdict
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ from tfmem.capture.verdicts import Reason, Verdict
 from tfmem.capture.workload import FRAMEWORKS
 from tfmem.device.cards import ASSUMED_CONTEXT_BYTES, Card, dtype_advice, sold_as
 from tfmem.text import join_words, plural
-from tfmem.units import GIB, format_mib, format_share, format_size
+from tfmem.units import GIB, MIB, format_mib, format_share, format_size
 
 _MOST_NAMED = 3
 _SAME_END = 0.05  # between where growth was forecast to end and where it was run to
+_MOST_SLACK = 128 * MIB  # the BFC allocator splits a free chunk only if this much would be left
 _SWAPS = "it got through only by swapping to the host, and that fails in some runs"
 
 
@@ -44,6 +45,13 @@ class Evidence(NamedTuple):
     @property
     def most_needed(self) -> int:
         return self.scratch.most_needed if self.scratch else self.peak
+
+    @property
+    def needed_with_any_context(self) -> int:
+        """In a smaller pool, one tensor can be handed all that is left, and the next one fails."""
+        has_slack = self.context_margin and self.backend != "torch"
+        slack = min(self.most_needed, _MOST_SLACK) if has_slack else 0
+        return self.most_needed + self.context_margin + slack
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -290,15 +298,16 @@ def _doubts_of_card(evidence: Evidence) -> Iterator[Reason]:
 
 
 def _doubt_of_context(evidence: Evidence) -> Iterator[Reason]:
-    left, margin = (evidence.room or 0) - evidence.most_needed, evidence.context_margin
-    if not (evidence.room and 0 <= left < margin):
+    room, need, margin = evidence.room, evidence.most_needed, evidence.context_margin
+    if not (room and need <= room < evidence.needed_with_any_context):
         return
-    is_on_torch = evidence.backend == "torch"
+    left, is_on_torch = room - need, evidence.backend == "torch"
+    slack = ", after which the allocator may give all the rest to one tensor" * (left >= margin)
     pool = "what PyTorch reserves" if is_on_torch else "the pool"
     yield Reason(
         "context_size",
         f"that leaves {format_size(left)}{' once its gaps are counted' * is_on_torch}, and a real "
-        f"CUDA context can take {format_size(margin)} more than the assumed one",
+        f"CUDA context can take {format_size(margin)} more than the assumed one{slack}",
         f"Give your card's with --context_size: nvidia-smi's figure less {pool}.",
     )
 

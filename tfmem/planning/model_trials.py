@@ -103,7 +103,7 @@ class TrialRunner:
             judge(evidence),
             tried.peaks,
             scratch=evidence.scratch,
-            needed_with_any_context=evidence.most_needed + evidence.context_margin,
+            needed_with_any_context=evidence.needed_with_any_context,
             invented_ops=tried.invented_ops,
             seconds=tried.seconds,
         )

@@ -52,7 +52,7 @@ def trial_of(capture: Capture) -> Trial:
         judge(evidence),
         peaks=[device.peak_bytes for device in capture.devices] if capture.outcome == "ok" else (),
         scratch=evidence.scratch,
-        needed_with_any_context=evidence.most_needed + evidence.context_margin,
+        needed_with_any_context=evidence.needed_with_any_context,
         why_unsure=next((each.why_unknown for each in ranges if each.why_unknown), None),
         convolves=any(each.largest_convolution for each in ranges),
         invented_ops=capture.invented_ops,
