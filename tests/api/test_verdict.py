@@ -27,6 +27,7 @@ from tfmem.capture.scripts import Garbage, Leak, ScriptError, ScriptFacts, Scrip
 from tfmem.units import GIB, MIB
 
 SMALL = "--card=4096MiB@7.5"
+AMPERE = "--card=4096MiB@8.0"  # its pool is 2,250 MiB, of which a larger context can take 122
 # Each sample takes 4 MiB, and then it does one thing more.
 STEPS = """
 import sys
@@ -110,10 +111,38 @@ def test_a_peak_that_a_larger_context_leaves_no_room_for_is_unknown(
 
 @pytest.mark.parametrize(("mib", "verdict", "status"), [(2115, "unknown", 3), (1990, "fits", 0)])
 def test_what_fits_still_does_in_the_smallest_pool_of_its_card(run_source, mib, verdict, status):
-    """Of a pool of 2,250 MiB, a larger context can take 123. The first tensor may get the rest."""
+    """With under 128 MiB left, the first tensor gets all of it, and the second fails."""
     source = f"import tensorflow as tf; kept = [tf.zeros([n, 2**18]) for n in ({mib}, 4)]"
-    assert run_source(source, SMALL, "--context_size=431", "train.py").returncode == status
-    assert json_of(run_source(source, "--json", SMALL, "train.py"))["runs"][0]["verdict"] == verdict
+    assert run_source(source, AMPERE, "--context_size=431", "train.py").returncode == status
+    [run] = json_of(run_source(source, "--json", AMPERE, "train.py"))["runs"]
+    assert run["verdict"] == verdict
+
+
+GAP = """
+    import {module} as backend
+    first, kept = backend.zeros([{mib}, 2**18]), backend.zeros([8, 2**18])
+    float(kept[0, 0])
+    del first
+    last = backend.zeros([{mib} + 200, 2**18])
+    float(last[0, 0])
+"""
+
+
+def test_a_gap_counts_against_the_room_for_a_larger_context(run_source):
+    source, flags = GAP.format(module="tensorflow", mib=990), (AMPERE, "--memory_policy=greedy")
+    assert run_source(source, *flags, "--context_size=431", "train.py").returncode == 3
+    [run] = json_of(run_source(source, "--json", *flags, "train.py"))["runs"]
+    assert run["devices"][0]["peak_bytes"] < 0.6 * run["devices"][0]["pool_bytes"]
+    assert reasons_of(run) == ["context_size"]
+    assert "once its gaps are counted" in run["verdict_reasons"][0]["text"]
+
+
+def test_so_does_a_gap_on_jax(run_source, with_jax):
+    source = GAP.format(module="jax.numpy", mib=6900)
+    variables = with_jax | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.97"}
+    [run] = json_of(run_source(source, "--json", "--card=t4", "train.py", env=variables))["runs"]
+    assert run["devices"][0]["peak_bytes"] < 0.6 * run["devices"][0]["pool_bytes"]
+    assert reasons_of(run) == ["context_size"]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tfmem.analysis.autotuning import (
     without_trials,
 )
 from tfmem.analysis.generation import kinds_of_tensor
+from tfmem.analysis.timeline import pool_reach
 from tfmem.analysis.torch_attribution import attribute_history
 from tfmem.capture.layout import LOG_FILE, NOTES_FILE, PROFILE_FOLDER, SNAPSHOT_FILE
 from tfmem.capture.records import (
@@ -78,6 +79,8 @@ def capture_of_run(notes: Notes, folder: Path) -> Capture:
             fields["peak_bytes"] = found.peak.live
         if context.regions:
             fields["pool_bytes"] = context.regions[-1].pool_bytes
+        if kind == "simulated" and not on_torch:
+            fields["reach_bytes"] = pool_reach(events, context.regions, reading.pool_bytes)
         device = Device(
             kind=kind,
             **fields,

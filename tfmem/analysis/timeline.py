@@ -70,3 +70,15 @@ def _extremes(live: Sequence[int]) -> set[int]:
         stretch = range(start, min(start + width, len(live)))
         shown |= {max(stretch, key=live.__getitem__), min(stretch, key=live.__getitem__)}
     return shown
+
+
+def pool_reach(events: Sequence[Event], regions: Sequence[Region], pool: int | None) -> int | None:
+    """How much of the pool was needed with its gaps. A smaller pool loses its last region's end."""
+    spans = [(each.address, each.address + each.requested) for each in events if each.allocates]
+    if regions:
+        last = regions[-1]
+        ends = (end for start, end in spans if last.start <= start < last.end)
+        return last.pool_bytes - (last.end - max(ends, default=last.start))
+    # JAX's regions are not known, but it usually has only one.
+    span = max(end for _, end in spans) - min(spans)[0] if spans else None
+    return span if span and pool and span <= pool else None

@@ -41,17 +41,22 @@ class Evidence(NamedTuple):
     guessed_workspace: int = 0  # the largest of cuFFT, cuSOLVER and cuSPARSE
     backend: str = "tensorflow"
     context_margin: int = 0  # what a larger context than the assumed one could take of the pool
+    reach: int = 0  # of the BFC allocator's pool, with the gaps between its tensors
 
     @property
     def most_needed(self) -> int:
         return self.scratch.most_needed if self.scratch else self.peak
 
     @property
+    def needed_with_gaps(self) -> int:
+        return max(self.most_needed, min(self.reach, self.room or 0))
+
+    @property
     def needed_with_any_context(self) -> int:
         """In a smaller pool, one tensor can be handed all that is left, and the next one fails."""
         has_slack = self.context_margin and self.backend != "torch"
         slack = min(self.most_needed, _MOST_SLACK) if has_slack else 0
-        return self.most_needed + self.context_margin + slack
+        return self.needed_with_gaps + self.context_margin + slack
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -119,6 +124,7 @@ def evidence_of(capture: Capture) -> Evidence:
         guessed_workspace=capture.guessed_workspace,
         backend=capture.backend,
         context_margin=device.context_margin,
+        reach=device.reach_bytes or 0,
     )
 
 
@@ -298,15 +304,16 @@ def _doubts_of_card(evidence: Evidence) -> Iterator[Reason]:
 
 
 def _doubt_of_context(evidence: Evidence) -> Iterator[Reason]:
-    room, need, margin = evidence.room, evidence.most_needed, evidence.context_margin
+    room, need, margin = evidence.room, evidence.needed_with_gaps, evidence.context_margin
     if not (room and need <= room < evidence.needed_with_any_context):
         return
     left, is_on_torch = room - need, evidence.backend == "torch"
+    gaps = " once its gaps are counted" * (is_on_torch or need > evidence.most_needed)
     slack = ", after which the allocator may give all the rest to one tensor" * (left >= margin)
     pool = "what PyTorch reserves" if is_on_torch else "the pool"
     yield Reason(
         "context_size",
-        f"that leaves {format_size(left)}{' once its gaps are counted' * is_on_torch}, and a real "
+        f"that leaves {format_size(left)}{gaps}, and a real "
         f"CUDA context can take {format_size(margin)} more than the assumed one{slack}",
         f"Give your card's with --context_size: nvidia-smi's figure less {pool}.",
     )

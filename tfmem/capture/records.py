@@ -117,6 +117,7 @@ class Device(Struct, frozen=True, kw_only=True):
     constant_bytes: int | None = None  # of XLA's, outside the pool; known on a simulated card
     refused_constants: bool = False  # some of those found no room
     pinned_pool_bytes: int | None = None  # the most of PyTorch's pool in segments with a live block
+    reach_bytes: int | None = None  # of a simulated BFC pool: all but its end that was never used
     context_margin: int = 0  # of its limit, that the largest context on record would take away
     ranks: int = 1  # of a job on PyTorch, whose cards are all given the figures of rank 0
     needed: "Device | None" = None  # after an OOM: the same run, with no bound on the pool
