@@ -96,7 +96,8 @@ def test_every_output_and_the_plan_agree(tmp_path, then, batch, verdict, reasons
     [
         (38_400, [], ["context_size"]),  # more than the pool in any log of this card
         (38_400, ["--context_size=309"], []),
-        (37_400, [], []),
+        (37_400, [], ["context_size"]),  # which leaves under 128 MiB beside the largest context
+        (37_300, [], []),
         (19_990, ["--memory_limit=20000"], []),
         (39_500, ["--memory_limit=39800"], ["context_size"]),
     ],
@@ -113,8 +114,9 @@ def test_a_peak_that_a_larger_context_leaves_no_room_for_is_unknown(
 def test_what_fits_still_does_in_the_smallest_pool_of_its_card(run_source, mib, verdict, status):
     """With under 128 MiB left, the first tensor gets all of it, and the second fails."""
     source = f"import tensorflow as tf; kept = [tf.zeros([n, 2**18]) for n in ({mib}, 4)]"
-    assert run_source(source, AMPERE, "--context_size=431", "train.py").returncode == status
-    [run] = json_of(run_source(source, "--json", AMPERE, "train.py"))["runs"]
+    flags = (AMPERE, "--memory_policy=greedy")
+    assert run_source(source, *flags, "--context_size=431", "train.py").returncode == status
+    [run] = json_of(run_source(source, "--json", *flags, "train.py"))["runs"]
     assert run["verdict"] == verdict
 
 

@@ -36,10 +36,13 @@ def test_it_opens_whole(path):
     assert ("does not fit" in flowing(str(report))) == (stored["outcome"] == "out_of_memory")
 
 
-def test_a_doubt_about_the_collector_outlives_the_run(in_process):
-    _, out, _ = in_process("report", "--json", CAPTURES / "format-1-run-uncollected.json")
+@pytest.mark.parametrize(
+    ("name", "doubt"), [("uncollected", "uncollected"), ("gaps", "context_size")]
+)
+def test_a_doubt_outlives_the_run(in_process, name, doubt):
+    _, out, _ = in_process("report", "--json", CAPTURES / f"format-1-run-{name}.json")
     [run] = json.loads(out)["runs"]
-    assert [each["id"] for each in run["verdict_reasons"]] == ["uncollected"]
+    assert [each["id"] for each in run["verdict_reasons"]] == [doubt]
 
 
 OF_9E314B2 = ["diagnose-train", "diagnose-oom", "run-leak", "run-oom"]
