@@ -105,18 +105,26 @@ for index in range(12_000):
     outputs = step()
     if index >= 6000: kept.append(outputs)
 kept = []
-for index in range(50_000):
-    outputs = step()
-    if index % 100 == 0: kept.append(step(10))
-kept = []
 for _ in (each for each in range(30_000)): kept = [*kept, step()][-4000:]
 """
     [run] = json_of(run_source(source, "--card=t4", *HURRIED))["runs"]
     assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
     peaks = [each["peak_bytes"] for each in run["script"]["phases"] if each["steps"]]
     assert peaks == pytest.approx(
-        [9000 * MIB, 8000 * MIB, 7000 * MIB, 6000 * MIB, 5000 * MIB, 4000 * MIB], rel=0.02
+        [9000 * MIB, 8000 * MIB, 7000 * MIB, 6000 * MIB, 4000 * MIB], rel=0.02
     )
+
+
+def test_growth_in_a_rare_branch_is_in_the_peak(run_source):
+    """It is not hurried, as each of the 500 turns is run, and that can take over 1.5 s."""
+    source = f"""{TRAINING}
+for index in range(50_000):
+    outputs = step()
+    if index % 100 == 0: kept.append(step(10))
+"""
+    [run] = json_of(run_source(source, "--card=t4", "--json", "train.py"))["runs"]
+    assert (run["verdict"], run["verdict_reasons"]) == ("fits", [])
+    assert run["devices"][0]["peak_bytes"] == pytest.approx(5000 * MIB, rel=0.02)
 
 
 def test_growth_with_no_end_in_sight_is_unknown(run_source):
