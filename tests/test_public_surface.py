@@ -11,7 +11,7 @@ from support import REMEDIED, ROOT, TABLE, made_up, tensor
 
 import tfmem
 from tfmem.analysis.findings import RULES
-from tfmem.capture.plans import Answers, RemedyResult
+from tfmem.capture.plans import Answers, Combination, RemedyResult, SmallestCard
 from tfmem.capture.verdicts import Reason, ReasonId, Verdict
 from tfmem.capture.workload import Workload
 from tfmem.logs.causes import Cause
@@ -60,25 +60,27 @@ def test_flags_and_their_defaults(in_process, command):
     assert sorted(flags) == PINNED["flags"][command]
 
 
-def plan_with_a_remedy_in_doubt():
-    """A real search for a remedy's batch stops near the limit, and only on some runs at it."""
+def plan_in_doubt():
+    """These answers have reasons only near a limit, where a real search lands on some runs."""
     verdict = Verdict("unknown", (Reason("context_size", "it fills the pool"),))
-    remedy = RemedyResult(
-        id="masked_logits", peak_bytes=1, max_batch=1, helps=True, verdict=verdict
+    answers = Answers(
+        workload=Workload(model="m"),
+        remedies=[RemedyResult(id="xla", peak_bytes=1, max_batch=1, helps=True, verdict=verdict)],
+        combination=Combination(batch_size=1, reached=True, remedies=[], verdict=verdict),
+        smallest_cards=[
+            SmallestCard(model="m", seq_length=1, batch_size=1, card="t4", verdict=verdict)
+        ],
     )
-    return tfmem.Plan(Answers(workload=Workload(model="m"), remedies=[remedy]), None).to_dict()
+    return tfmem.Plan(answers, None).to_dict()
 
 
 def json_keys(once, in_process):
     capture = made_up(tensor("weights", 1))
     log = "1 Chunks of size 256 totalling\nOOM when allocating tensor with shape[8]"
+    stored = sorted((ROOT / "tests/captures").glob("*.json"))
     outputs = {
-        "report": tfmem.load(*sorted((ROOT / "tests/captures").glob("*.json"))).to_dict(),
-        "plan": [
-            once("plan", *TABLE),
-            once("plan", *REMEDIED, status=3),
-            plan_with_a_remedy_in_doubt(),
-        ],
+        "report": [tfmem.load(*stored[half::2]).to_dict() for half in (0, 1)],  # at most 12 at once
+        "plan": [once("plan", *TABLE), once("plan", *REMEDIED, status=3), plan_in_doubt()],
         "explain": tfmem.explain_error(log).to_dict(),
         "status": json.loads(in_process("status", "--json", "--held_by_others=4GiB")[1]),
         "selfcheck": summarise([Pair("workload", capture, capture)]),
