@@ -139,6 +139,15 @@ def test_a_gap_counts_against_the_room_for_a_larger_context(run_source):
     assert "once its gaps are counted" in run["verdict_reasons"][0]["text"]
 
 
+def test_so_does_a_gap_on_a_card_whose_peak_is_not_the_highest(run_source):
+    source = GAP.format(module="tensorflow", mib=990)
+    source += '    with backend.device("GPU:1"): more = backend.zeros([1500, 2**18])\n'
+    flags = (AMPERE, "--gpus=2", "--memory_policy=greedy")
+    assert run_source(source, *flags, "--context_size=431", "train.py").returncode == 3
+    [run] = json_of(run_source(source, "--json", *flags, "train.py"))["runs"]
+    assert reasons_of(run) == ["context_size"]
+
+
 def test_so_does_a_gap_on_jax(run_source, with_jax):
     source = GAP.format(module="jax.numpy", mib=6900)
     variables = with_jax | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.97"}

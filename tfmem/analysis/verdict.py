@@ -124,7 +124,7 @@ def evidence_of(capture: Capture) -> Evidence:
         guessed_workspace=capture.guessed_workspace,
         backend=capture.backend,
         context_margin=device.context_margin,
-        reach=device.reach_bytes or 0,
+        reach=max(each.reach_bytes or 0 for each in devices),
     )
 
 
